@@ -1,0 +1,37 @@
+"""The set of kernels that a backend provides, and how one is loaded."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import cache
+from importlib import import_module
+
+from torch import Tensor
+
+from .buffers import PoolBuffers, Query, Selection, StoreBuffers
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Each is the function of that name in `<backend>/<name>.py`, documented in `reference`."""
+
+    append: Callable[[StoreBuffers, Tensor, Tensor, Tensor | None], None]
+    seal: Callable[[StoreBuffers, int, int, Tensor], None]
+    sketch: Callable[[StoreBuffers, int, int, int], None]
+    scan: Callable[[StoreBuffers, Query, Selection], None]
+    mark: Callable[[StoreBuffers, Tensor, Tensor], None]
+    select: Callable[[StoreBuffers, Selection], None]
+    resolve: Callable[[PoolBuffers, Selection], None]
+    fetch: Callable[[StoreBuffers, PoolBuffers, Selection], None]
+    attend: Callable[[StoreBuffers, PoolBuffers, Query, Selection, Tensor], None]
+    locate: Callable[[Tensor, Tensor], None]
+
+    def __deepcopy__(self, memo: object) -> "Kernels":
+        return self
+
+
+@cache
+def load_kernels(backend: str) -> Kernels:
+    def find(name: str) -> Callable[..., None]:
+        return getattr(import_module(f".{backend}.{name}", __package__), name)
+
+    return Kernels(**{field.name: find(field.name) for field in fields(Kernels)})

@@ -1,0 +1,80 @@
+"""The tensors that kernels work on, the same for every backend.
+
+B sequences, H KV heads, G query heads for each, T queries. All are contiguous and on the device,
+unless a comment says otherwise.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from .layout import Layout
+
+
+class SealedGroup(Protocol):
+    @property
+    def pages(self) -> Tensor:
+        """uint8 [H, group_pages, page_bytes], in RAM."""
+
+    @property
+    def digest(self) -> Tensor:
+        """uint8 [H, digest_bytes]."""
+
+
+@dataclass(eq=False)
+class StoreBuffers:
+    layout: Layout
+    window: Tensor  # input dtype [B, H, 2, WINDOW, width]: raw keys and values
+    lengths: Tensor  # int32 [B, H]: positions so far; a copy for each program that advances it
+    counts: Tensor  # int32 [B, > capacity]: cells before each position, so padding adds none
+    table: Tensor  # int64 [B, groups, 2]: addresses of each group's pages and digest
+    groups: list[list[SealedGroup]]  # what `table` points at
+    faults: Tensor  # int32 [B, H]
+    capacity: int  # positions for which there is room
+
+
+@dataclass(eq=False)
+class Query:
+    q: Tensor  # [B, H * G, T, head_dim], any strides; the queries of the last T positions
+    scale: float
+    softcap: float  # 0 for none
+    sinks: Tensor | None  # [H * G]: a logit for each head that takes mass and has no value
+
+
+@dataclass(eq=False)
+class Selection:
+    """What T queries attend to. It stays valid until the next call on the same stream."""
+
+    budget: int  # cells; 0 for no limit
+    stickiness: float
+    history: Tensor  # int64 [B, H, pages]: bit n % 64, chosen by the query that saw n cells
+    coverage: Tensor  # int64 [B, H, 2]: running sums of estimated share (in 2^-20) and of queries
+    visible: Tensor | None  # uint8 [B, T, cells]: the caller's own selection
+    scores: Tensor  # float32 [B, H, T, G, pages + 1]: log2 of each page's mass, the window's last
+    ranks: Tensor  # int32 [B, H, pages]: scratch
+    weights: Tensor  # float32 [B, H, pages]: the most that a query which chose the page gave it
+    nearness: Tensor  # float32 [B, H, pages]: min(1, weight / weight at the cut), for forecast
+    chosen: Tensor  # int32 [B, H, T, most]: each query's pages, ascending
+    chosen_counts: Tensor  # int32 [B, H, T]
+    called: Tensor  # int32 [B, H, most]: their union, ascending
+    called_counts: Tensor  # int32 [B, H]
+    sealed_counts: Tensor  # int32 [B, H]: pages that exist
+    missed: Tensor  # int32 [B, H, most]: written by resolve, read by fetch
+    missed_counts: Tensor  # int32 [B, H]
+    partials: Tensor  # float32 [B, H, T, splits + 1, G, width + 2]: sums, then peak and mass
+
+
+@dataclass(eq=False)
+class PoolBuffers:
+    policy: int
+    growth: float  # lrfu: the gain's factor per call
+    data: Tensor  # uint8 [B, H, slots, page_bytes]
+    slot_of: Tensor  # int32 [B, H, pages]; -1 when not resident
+    page_in: Tensor  # int32 [B, H, slots]; -1 when empty
+    used: Tensor  # int64 [B, H, slots]. clock: the reference bit; else the last use's lookup
+    cursor: Tensor  # int64 [B, H]. clock: the hand; else the number of the next lookup
+    scores: Tensor  # float32 [B, H, pages]; clock has [B, H, 0]
+    gain: Tensor  # float32 [B, H]: what an lrfu hit adds
+    counters: Tensor  # int64 [B, H, 3]: lookups, misses, overflows
+    ranks: Tensor  # int64 [B, H, 3, slots]: scratch

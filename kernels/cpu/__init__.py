@@ -1,0 +1,1 @@
+"""Threaded, vectorised numba kernels. Nothing here imports torch until it is launched."""

@@ -1,0 +1,184 @@
+"""One row of keys or values, to and from its stored bytes."""
+
+import numpy as np
+
+from ..layout import (
+    BF16,
+    BF16_MAX,
+    FP8,
+    FP8_MAX,
+    FP16,
+    FP16_MAX,
+    FP32,
+    INT8,
+    MIN_DEVIATION,
+    Q4,
+    Q4_BLOCK,
+    SCALE_BLOCK,
+    Layout,
+)
+from .compile import inline
+from .simd import (
+    LANES,
+    Vec,
+    absolute,
+    at_least,
+    convert,
+    evens,
+    from_half,
+    half_bits,
+    larger,
+    largest,
+    load,
+    memory,
+    odds,
+    rounded,
+    smaller,
+    splat,
+    square_root,
+    store,
+    view,
+)
+from .vector_math import Array, clamp, zeros
+
+
+@inline
+def decode_raw(codec: int, address: int, out: Array, row: int) -> None:
+    """A row without scales into out[row]."""
+    if codec == FP32:
+        for at in range(0, out.shape[1], LANES):
+            store(out, (row, at), load(memory(address, np.float32), at))
+    elif codec == FP16:
+        for at in range(0, out.shape[1], LANES):
+            store(out, (row, at), from_half(load(memory(address, np.uint16), at)))
+    else:
+        for at in range(0, out.shape[1], LANES):
+            bits = convert(load(memory(address, np.uint16), at), np.int32)
+            store(out, (row, at), view(bits << 16, np.float32))
+
+
+@inline
+def _decode(codec: int, address: int, scales_address: int, out: Array, row: int) -> None:
+    scales, width = memory(scales_address, np.uint16), out.shape[1]
+    if codec == INT8:
+        for block in range(0, width, SCALE_BLOCK):
+            scale = from_half(scales[block >> 6])
+            for at in range(block, min(block + SCALE_BLOCK, width), LANES):
+                codes = convert(load(memory(address, np.int8), at), np.float32)
+                store(out, (row, at), codes * scale)
+    elif codec == FP8:
+        for block in range(0, width, SCALE_BLOCK):
+            scale = from_half(scales[block >> 6]) * np.float32(256)
+            for at in range(block, min(block + SCALE_BLOCK, width), LANES):
+                bits = convert(load(memory(address, np.int8), at), np.int16)
+                store(out, (row, at), from_half((bits << 7) & -0x4080) * scale)  # e4m3 as fp16
+    elif codec == Q4:
+        for at in range(0, width, Q4_BLOCK):
+            packed = convert(load(memory(address, np.uint8), at >> 1), np.int16)
+            low, high = _hadamard((packed & 15) - 8, (packed >> 4) - 8)
+            scale = from_half(scales[at >> 5])
+            store(out, (row, at), convert(low, np.float32) * scale)
+            store(out, (row, at + LANES), convert(high, np.float32) * scale)
+    else:
+        decode_raw(codec, address, out, row)
+
+
+@inline
+def decode_key(layout: Layout, page: int, cell: int, digest: int, out: Array, row: int) -> None:
+    """`page` and `digest` are addresses."""
+    scales = page + layout.key_scales_at + 2 * cell * layout.key_scales
+    _decode(layout.key_codec, page + cell * layout.key_row_bytes, scales, out, row)
+    if layout.key_codec == Q4:
+        header = memory(digest, np.uint16)
+        for at in range(0, layout.width, LANES):
+            centre, spread = from_half(load(header, at)), from_half(load(header, layout.width + at))
+            store(out, (row, at), load(out, (row, at)) * spread + centre)
+
+
+@inline
+def decode_value(layout: Layout, page: int, cell: int, out: Array, row: int) -> None:
+    scales = page + layout.value_scales_at + 2 * cell * layout.value_scales
+    address = page + layout.values_at + cell * layout.value_row_bytes
+    _decode(layout.value_codec, address, scales, out, row)
+
+
+@inline
+def encode(codec: int, rows: Array, row: int, address: int, scales_address: int) -> None:
+    scales, width = memory(scales_address, np.uint16), rows.shape[1]
+    if codec == FP16:
+        for at in range(0, width, LANES):
+            store(memory(address, np.uint16), at, to_half(load(rows, (row, at))))
+    elif codec == BF16:
+        for at in range(0, width, LANES):
+            bits = view(clamp(load(rows, (row, at)), BF16_MAX), np.int32)
+            nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+            store(memory(address, np.uint16), at, convert(nearest, np.uint16))
+    elif codec == Q4:
+        for at in range(0, width, Q4_BLOCK):
+            low, high = _hadamard(load(rows, (row, at)) / 32, load(rows, (row, at + LANES)) / 32)
+            top, depth = largest(larger(low, high)), largest(larger(low * -1, high * -1))
+            scale = _put_scale(scales, at >> 5, (top if top >= depth else -depth) / np.float32(-8))
+            packed = _nibbles(low / scale) | (_nibbles(high / scale) << 4)
+            store(memory(address, np.uint8), at >> 1, convert(packed, np.uint8))
+    else:
+        limit = np.float32(127 if codec == INT8 else FP8_MAX)
+        for block in range(0, width, SCALE_BLOCK):
+            end, peak = min(block + SCALE_BLOCK, width), zeros()
+            for at in range(block, end, LANES):
+                peak = larger(absolute(load(rows, (row, at))), peak)
+            scale = _put_scale(scales, block >> 6, largest(peak) / limit)
+            for at in range(block, end, LANES):
+                x = clamp(load(rows, (row, at)) / scale, limit)
+                codes = convert(rounded(x), np.int32) if codec == INT8 else _e4m3(x)
+                store(memory(address, np.uint8), at, convert(codes, np.uint8))
+
+
+@inline
+def to_half(x: Vec) -> Vec:
+    return half_bits(clamp(x, FP16_MAX))
+
+
+@inline
+def moments(keys: Array, at: int) -> tuple[Vec, Vec]:
+    """Mean and deviation of 16 channels over all rows, as fp16 holds them."""
+    sums = splat(0, np.float64)
+    for row in range(len(keys)):
+        sums = sums + convert(load(keys, (row, at)), np.float64)
+    mean = from_half(to_half(convert(sums / len(keys), np.float32)))
+    sums = splat(0, np.float64)
+    for row in range(len(keys)):
+        gap = convert(load(keys, (row, at)) - mean, np.float64)
+        sums = sums + gap * gap
+    deviation = convert(square_root(sums / len(keys)), np.float32)
+    return mean, from_half(to_half(larger(deviation, MIN_DEVIATION)))
+
+
+@inline
+def _put_scale(scales: Array, index: int, scale: float) -> float:
+    """Stores the scale, and returns what to divide by."""
+    scales[index] = half_bits(np.float32(min(max(scale, -FP16_MAX), FP16_MAX)))
+    stored = from_half(scales[index])
+    return stored if stored != 0 else np.float32(1)
+
+
+@inline
+def _nibbles(x: Vec) -> Vec:
+    return convert(rounded(smaller(larger(x, -8.0), 7.0)), np.int32) + 8
+
+
+@inline
+def _e4m3(x: Vec) -> Vec:
+    size = absolute(x)
+    bits = view(size, np.int32)
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+    subnormal = convert(rounded(size * 512), np.int32)
+    magnitude = subnormal + (normal - subnormal) * at_least(size, 2.0**-6)
+    return magnitude | ((view(x, np.int32) >> 24) & 0x80)
+
+
+@inline
+def _hadamard(low: Vec, high: Vec) -> tuple[Vec, Vec]:
+    for _ in range(5):
+        even, odd = evens(low, high), odds(low, high)
+        low, high = even + odd, even - odd
+    return low, high

@@ -1,0 +1,3 @@
+from ..reference.locate import locate
+
+__all__ = ["locate"]

@@ -1,0 +1,86 @@
+from typing import NamedTuple
+
+import numpy as np
+from numba import prange
+
+from ..buffers import PoolBuffers, Selection
+from ..policy import CLOCK, FORECAST_KEEP, LOOKUPS, LRFU, MISSES, OVERFLOWS
+from .compile import helper, threaded_kernel
+from .eviction import (
+    empty_tree,
+    floored,
+    grow_gain,
+    list_misses,
+    place_by_clock,
+    place_by_rank,
+    rank_slots,
+    reward_hits,
+)
+from .vector_math import Array
+
+
+class _Pools(NamedTuple):
+    slot_of: Array
+    page_in: Array
+    used: Array
+    cursor: Array
+    scores: Array
+    gain: Array
+    counters: Array
+
+
+class _Call(NamedTuple):
+    called: Array
+    called_counts: Array
+    sealed_counts: Array
+    nearness: Array
+    missed: Array
+    missed_counts: Array
+
+
+def resolve(pool: PoolBuffers, selection: Selection) -> None:
+    pools = _Pools(*(getattr(pool, name).numpy() for name in _Pools._fields))
+    call = _Call(*(getattr(selection, name).numpy() for name in _Call._fields))
+    _resolve(pools, call, pool.policy, pool.growth)
+
+
+@threaded_kernel
+def _resolve(threads: int, pools: _Pools, call: _Call, policy: int, growth: float) -> None:
+    for pool in prange(pools.cursor.size):
+        _resolve_pool(pools, call, policy, growth, divmod(np.int64(pool), pools.cursor.shape[1]))
+
+
+@helper
+def _resolve_pool(
+    pools: _Pools, call: _Call, policy: int, growth: float, at: tuple[int, int]
+) -> None:
+    pages = call.called[at][: call.called_counts[at]]
+    slot_of, page_in, used = pools.slot_of[at], pools.page_in[at], pools.used[at]
+    call.missed_counts[at] = list_misses(pages, slot_of, call.missed[at])
+    missed, overflows = call.missed[at][: call.missed_counts[at]], 0
+    if not len(pages):
+        return
+    if policy == CLOCK:
+        hand = pools.cursor[at]
+        overflows, pools.cursor[at], _ = place_by_clock(pages, missed, slot_of, page_in, used, hand, 0)
+    else:
+        scores, now = pools.scores[at][: call.sealed_counts[at]], pools.cursor[at]
+        if policy == LRFU:
+            pools.gain[at] = grow_gain(pools.gain[at], growth, scores)
+            reward_hits(pages, slot_of, scores, pools.gain[at])
+        else:
+            nearness, keep = call.nearness[at], np.float32(FORECAST_KEEP)
+            for page in range(len(scores)):
+                scores[page] = floored(scores[page] * keep + nearness[page] * (np.float32(1) - keep))
+        if len(missed):
+            tree = empty_tree(len(page_in))
+            rank_slots(tree, page_in, scores, used, now)
+            overflows = place_by_rank(pages, missed, slot_of, page_in, tree)
+        for index, page in enumerate(pages):
+            if slot_of[page] >= 0:
+                used[slot_of[page]] = now + index
+        pools.cursor[at] = now + len(pages)
+    counters = pools.counters[at]
+    counters[LOOKUPS] += len(pages)
+    counters[MISSES] += len(missed)
+    counters[OVERFLOWS] += overflows

@@ -1,0 +1,75 @@
+import numpy as np
+from numba import prange
+from torch import Tensor
+
+from ..buffers import StoreBuffers
+from ..layout import GROUP, Q4, Layout
+from .cells import CODECS, as_bytes, digest_address, page_address
+from .codec import decode_raw, encode, moments, to_half
+from .compile import helper, threaded_kernel
+from .simd import LANES, from_half, load, memory, square_root, store
+from .vector_math import Array
+
+
+def seal(buffers: StoreBuffers, row: int, first: int, kv: Tensor) -> None:
+    rows = as_bytes(kv.contiguous())
+    _seal(buffers.layout, buffers.table.numpy(), row, first, rows, CODECS[kv.dtype])
+
+
+@threaded_kernel
+def _seal(
+    threads: int, layout: Layout, table: Array, row: int, first: int, kv: Array, codec: int
+) -> None:
+    for task in prange(len(kv) * (kv.shape[2] // GROUP)):
+        offset, head = divmod(np.int64(task), len(kv))
+        keys, values = kv[head, 0, offset * GROUP :], kv[head, 1, offset * GROUP :]
+        sources = np.int64(keys.ctypes.data), np.int64(values.ctypes.data)
+        seal_group(layout, table, row, head, first + offset, sources, kv.shape[3], codec)
+
+
+@helper
+def seal_group(
+    layout: Layout,
+    table: Array,
+    row: int,
+    head: int,
+    group: int,
+    sources: tuple[int, int],
+    row_bytes: int,
+    codec: int,
+) -> None:
+    """`sources` are the addresses of one head's GROUP raw keys and values."""
+    rows = np.empty((GROUP, layout.width), np.float32)
+    pages = page_address(layout, table, row, head, group * layout.group_pages)
+    parts = (
+        (layout.key_codec, 0, layout.key_row_bytes, layout.key_scales_at, layout.key_scales),
+        (
+            layout.value_codec,
+            layout.values_at,
+            layout.value_row_bytes,
+            layout.value_scales_at,
+            layout.value_scales,
+        ),
+    )
+    for part in range(2):
+        for cell in range(GROUP):
+            decode_raw(codec, sources[part] + cell * row_bytes, rows, cell)
+        if part == 0 and layout.key_codec == Q4:
+            _level(rows, memory(digest_address(layout, table, row, head, group), np.uint16))
+        target, rows_at, size, scales_at, scales = parts[part]
+        for cell in range(GROUP):
+            page, within = pages + cell // layout.page * layout.page_bytes, cell % layout.page
+            address = page + rows_at + within * size
+            encode(target, rows, cell, address, page + scales_at + 2 * within * scales)
+
+
+@helper
+def _level(keys: Array, header: Array) -> None:
+    """Takes out each channel's centre and spread, and records them."""
+    for at in range(0, keys.shape[1], LANES):
+        centre, deviation = moments(keys, at)
+        store(header, at, to_half(centre))
+        store(header, keys.shape[1] + at, to_half(square_root(deviation)))
+        spread = from_half(load(header, keys.shape[1] + at))
+        for cell in range(GROUP):
+            store(keys, (cell, at), (load(keys, (cell, at)) - centre) / spread)

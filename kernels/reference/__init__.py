@@ -1,0 +1,1 @@
+"""Plain PyTorch kernels: the definition that the other backends are tested against."""

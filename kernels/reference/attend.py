@@ -1,0 +1,49 @@
+import torch
+from torch import Tensor
+
+from ..buffers import PoolBuffers, Query, Selection, StoreBuffers
+from ..layout import FIRST
+from .cells import capped, head_queries, read_window, real_queries, row_cells, window_cells
+from .codec import cast, decode_pages
+from .fetch import stored_page
+
+
+def attend(
+    store: StoreBuffers, pool: PoolBuffers, query: Query, selection: Selection, out: Tensor
+) -> None:
+    """Fills out [B, T, H * G, head_dim] from each query's window and chosen pages.
+
+    Padding, and a query that sees nothing, get zeros.
+    """
+    layout, heads = store.layout, store.window.shape[1]
+    out = out.zero_().unflatten(2, (heads, -1))
+    for row, token, count in real_queries(store, out.shape[1]):
+        raw = window_cells(count, count if selection.visible is None else row_cells(store, row))
+        window = read_window(store, row, raw).float()
+        for head, q in enumerate(head_queries(store, query, row, token)):
+            pages = selection.chosen[row, head, token, : selection.chosen_counts[row, head, token]]
+            kv = window[head]
+            if len(pages):
+                kv = torch.cat([kv, _read_pages(store, pool, row, head, pages)], 1)
+            if selection.visible is not None:
+                sealed = FIRST + pages[:, None] * layout.page + torch.arange(layout.page).to(pages)
+                cells = torch.cat([pages.new_tensor(raw), sealed.flatten()])
+                kv = kv[:, selection.visible[row, token, cells].bool()]
+            logits = capped(q @ kv[0].T, query.softcap)
+            if query.sinks is not None:
+                logits = torch.cat([logits, query.sinks.view(heads, -1, 1)[head].float()], 1)
+            result = logits.softmax(-1)[:, : kv.shape[1]] @ kv[1]
+            out[row, token, head] = cast(result[:, : layout.head_dim], out.dtype)
+
+
+def _read_pages(
+    store: StoreBuffers, pool: PoolBuffers, row: int, head: int, pages: Tensor
+) -> Tensor:
+    """float32 [2, cells, width]: from the pool, or from RAM for a page without a slot."""
+    slots = pool.slot_of[row, head, pages]
+    data = pool.data[row, head, slots]
+    for index in (slots < 0).nonzero()[:, 0].tolist():
+        data[index] = stored_page(store, row, head, int(pages[index]))
+    groups = (pages // store.layout.group_pages).tolist()
+    digests = torch.stack([store.groups[row][group].digest[head] for group in groups])
+    return decode_pages(store.layout, data, digests).flatten(1, 2)

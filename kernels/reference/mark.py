@@ -1,0 +1,17 @@
+from torch import Tensor
+
+from ..buffers import StoreBuffers
+from ..layout import BAD_INDEX
+
+
+def mark(store: StoreBuffers, indices: Tensor, visible: Tensor) -> None:
+    """Turns positions [B, T, n] into a flag for each cell. -1 and padding name no cell."""
+    visible.zero_()
+    for row, length in enumerate(store.lengths[:, 0].tolist()):
+        counts = store.counts[row].long()
+        for token, positions in enumerate(indices[row].long()):
+            if ((positions < -1) | (positions >= length)).any():
+                store.faults[row, 0] = BAD_INDEX
+            positions = positions[(positions >= 0) & (positions < length)]
+            cells = counts[positions]
+            visible[row, token, cells[counts[positions + 1] > cells]] = 1

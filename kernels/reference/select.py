@@ -1,0 +1,61 @@
+import torch
+from torch import Tensor
+
+from ..buffers import Selection, StoreBuffers
+from ..layout import COVERAGE_UNIT, FIRST, GROUP, HISTORY, sealed_groups
+from .cells import real_queries, row_cells
+
+
+def select(store: StoreBuffers, selection: Selection) -> None:
+    """Chooses each query's pages in turn, then lists their union for one resolve call."""
+    layout = store.layout
+    selection.chosen_counts.zero_()
+    selection.weights.zero_()
+    selection.nearness.zero_()
+    union = torch.zeros_like(selection.history, dtype=torch.bool)
+    for row, token, cells in real_queries(store, selection.chosen.shape[2]):
+        pages = sealed_groups(cells) * layout.group_pages
+        history = selection.history[row, :, :pages]
+        chosen = torch.ones_like(history, dtype=torch.bool)
+        if selection.visible is not None:
+            flags = selection.visible[row, token, FIRST : FIRST + pages * layout.page]
+            chosen &= flags.view(pages, layout.page).bool().any(-1)
+        weights = nearness = chosen.float()
+        share = weights.new_ones(len(weights))
+        if 0 < selection.budget < cells:
+            quota = (selection.budget - cells + sealed_groups(cells) * GROUP) // layout.page
+            scores = selection.scores[row, :, token]
+            weights = _softmax_mass(scores, pages)
+            was_chosen = (history >> (cells - 1) % HISTORY & 1).bool()
+            ranks = torch.where(was_chosen, weights * selection.stickiness, weights)
+            top = ranks.argsort(descending=True, stable=True)[:, :quota]
+            chosen = torch.zeros_like(chosen).scatter_(1, top, True)
+            cut = ranks.gather(1, top[:, -1:]).clamp(min=1e-30)
+            nearness = torch.where(chosen, 1, (weights / cut).clamp(max=1))
+            share = 1 - (weights * ~chosen).sum(-1) / scores.shape[1]
+        bit = cells % HISTORY
+        history ^= ((history >> bit & 1) ^ chosen.long()) << bit
+        union[row, :, :pages] |= chosen
+        selection.weights[row, :, :pages].clamp_(min=weights * chosen)
+        selection.nearness[row, :, :pages].clamp_(min=nearness)
+        selection.coverage[row, :, 0] += (share * COVERAGE_UNIT).long()
+        selection.coverage[row, :, 1] += 1
+        _list(chosen, selection.chosen[row, :, token], selection.chosen_counts[row, :, token])
+    for row in range(len(union)):
+        _list(union[row], selection.called[row], selection.called_counts[row])
+        selection.sealed_counts[row] = sealed_groups(row_cells(store, row)) * layout.group_pages
+
+
+def _softmax_mass(scores: Tensor, pages: int) -> Tensor:
+    """[H, pages], summed over G. The window shares each softmax, so a head that mostly looks
+    at the window has little say. A head with a NaN has none."""
+    scores = torch.cat([scores[..., :pages], scores[..., -1:]], -1)
+    mass = torch.exp2(scores - scores.amax(-1, keepdim=True))
+    return (mass / mass.sum(-1, keepdim=True)).nan_to_num(0)[..., :pages].sum(1)
+
+
+def _list(flags: Tensor, pages: Tensor, counts: Tensor) -> None:
+    for head, head_flags in enumerate(flags):
+        found = head_flags.nonzero()[:, 0]
+        pages[head, : len(found)] = found
+        counts[head] = len(found)

@@ -1,0 +1,39 @@
+import torch
+from torch import Tensor
+
+from ..buffers import StoreBuffers
+from ..layout import GROUP, MINMAX, NO_SKETCH, Layout
+from .codec import decode_pages, moments, to_half
+
+_SHIFTS = torch.tensor([8 * (channel % 4) + 2 * (channel // 4) for channel in range(16)])
+
+
+def sketch(store: StoreBuffers, row: int, first: int, count: int) -> None:
+    """Summarises the stored keys of `count` groups, so that a saved cache needs no sketch."""
+    layout = store.layout
+    if layout.sketch == NO_SKETCH:
+        return
+    for group in store.groups[row][first : first + count]:
+        digests = group.digest.cpu().repeat_interleave(layout.group_pages, 0)
+        keys = decode_pages(layout, group.pages.flatten(0, 1), digests)[0]
+        if layout.sketch == MINMAX:
+            parts = [to_half(torch.stack(tuple(keys.aminmax(dim=1)), 1))]
+        else:
+            keys = keys.reshape(-1, GROUP, layout.width)
+            mean, deviation = moments(keys)
+            # Steps of one deviation are within 1% of the best 2-bit quantiser of a Gaussian.
+            codes = sum((keys - mean >= step * deviation).int() for step in (-1, 0, 1))
+            words = (torch.as_tensor(codes).unflatten(-1, (-1, 16)) << _SHIFTS).sum(-1).int()
+            parts = [mean.half(), deviation.half(), words.transpose(1, 2)]
+        heads = len(group.digest)
+        parts = [part.flatten().view(torch.uint8).view(heads, -1) for part in parts]
+        group.digest[:, layout.sketch_at :] = torch.cat(parts, 1)
+
+
+def unpack_two_bit(layout: Layout, sketches: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Mean and deviation [..., 1, width], and codes [..., width, GROUP], all float32."""
+    header = sketches[..., None, : 4 * layout.width].view(torch.half).float()
+    mean, deviation = header.chunk(2, -1)
+    words = sketches[..., 4 * layout.width :].view(torch.int32).unflatten(-1, (-1, 1, GROUP))
+    codes = words >> _SHIFTS.to(words.device)[:, None] & 3
+    return mean, deviation, codes.flatten(-3, -2).float()

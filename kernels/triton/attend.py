@@ -1,0 +1,228 @@
+"""Attention over the pool, split along the selection, and the merge of the splits."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import layout
+from ..buffers import PoolBuffers, Query, Selection, StoreBuffers
+from .codec import Q4, decode
+from .common import (
+    FIRST,
+    FP16_MAX,
+    GROUP,
+    LOG2_E,
+    LOWEST,
+    WINDOW,
+    block_width,
+    capped,
+    digest_address,
+    dot_type,
+    load_queries,
+    load_window,
+    page_address,
+    query_cells,
+    tuning,
+    sealed_groups,
+    window_cell,
+)
+
+
+def attend(
+    store: StoreBuffers, pool: PoolBuffers, query: Query, selection: Selection, out: Tensor
+) -> None:
+    batch, heads, tokens, parts, members, _ = selection.partials.shape
+    width, exact = block_width(store.layout), query.q.dtype == torch.float32
+    tile = max(min((2048 if exact else 8192) // width, 64), 16)  # cells that fit in registers
+    _attend[(parts, tokens, batch * heads)](
+        query.q,
+        store.window,
+        store.lengths,
+        store.counts,
+        store.table,
+        pool.data,
+        pool.slot_of,
+        selection.visible,
+        selection.chosen,
+        selection.chosen_counts,
+        selection.partials,
+        query.q.stride(),
+        query.scale * layout.LOG2_E,
+        query.softcap * layout.LOG2_E,
+        store.counts.shape[1],
+        store.table.shape[1],
+        pool.data.shape[2],
+        selection.chosen.shape[3],
+        store.layout,
+        HEADS=heads,
+        MEMBERS=members,
+        CAPPED=bool(query.softcap),
+        DOT=dot_type(query.q.dtype),
+        TILE=tile,
+        BLOCK_G=triton.next_power_of_2(members),
+        BLOCK_W=width,
+        **tuning(8 if exact or width > 64 else 4, 255),
+    )
+    _merge[(members, tokens, batch * heads)](
+        selection.partials,
+        selection.chosen_counts,
+        query.sinks,
+        out,
+        store.layout,
+        HEADS=heads,
+        TILE=tile,
+        PARTS=parts,
+        BLOCK_P=triton.next_power_of_2(parts),
+        BLOCK_W=width,
+        **tuning(4 if width <= 128 else 8),
+    )
+
+
+@triton.jit(do_not_specialize=["positions", "groups", "slots", "most"])
+def _attend(
+    q: tl.tensor,
+    window: tl.tensor,
+    lengths: tl.tensor,
+    counts: tl.tensor,
+    table: tl.tensor,
+    data: tl.tensor,
+    slot_of: tl.tensor,
+    visible: tl.tensor,
+    chosen: tl.tensor,
+    chosen_counts: tl.tensor,
+    partials: tl.tensor,
+    q_strides: tl.tuple,
+    scale: float,
+    softcap: float,
+    positions: int,
+    groups: int,
+    slots: int,
+    most: int,
+    L: tl.constexpr,
+    HEADS: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    CAPPED: tl.constexpr,
+    DOT: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK_G: tl.constexpr,
+    BLOCK_W: tl.constexpr,
+) -> None:
+    """Part 0 of a query is its window. The other parts take tiles of its pages in turn."""
+    part, token, pool = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
+    parts, tokens = tl.num_programs(0), tl.num_programs(1)
+    row, head, query = pool // HEADS, pool % HEADS, pool * tokens + token
+    start, paged_cells = (part - 1) * TILE, tl.load(chosen_counts + query) * L.page
+    if start >= paged_cells:
+        return
+    q += row * q_strides[0] + head * MEMBERS * q_strides[1] + token * q_strides[2]
+    queries = load_queries(q, q_strides[1], q_strides[3], L, MEMBERS, BLOCK_G, BLOCK_W).to(DOT)
+    if visible is not None:
+        visible += (row * tokens + token) * (positions - 1)
+    sums = tl.zeros((BLOCK_G, BLOCK_W), tl.float32)
+    peak, mass = tl.full((BLOCK_G,), LOWEST, tl.float32), tl.zeros((BLOCK_G,), tl.float32)
+
+    if part == 0:
+        length = tl.load(lengths + pool)
+        end = query_cells(counts + row * positions, length - tokens + token)
+        sealed = sealed_groups(end)
+        if visible is not None:  # the caller may name any cell, even a later one
+            end = tl.where(end > 0, tl.load(counts + row * positions + length), 0)
+        raw = window + pool * 2 * WINDOW * L.width
+        first = 0
+        while first < end - sealed * GROUP:
+            cell = window_cell(first + tl.arange(0, TILE), sealed)
+            seen = cell < end
+            if visible is not None:
+                seen &= tl.load(visible + cell, seen, 0) != 0
+            k = load_window(raw, cell, seen, L, BLOCK_W).to(DOT)
+            p, shrink, peak, mass = _weigh(queries, k, seen, peak, mass, scale, softcap, CAPPED)
+            v = load_window(raw + WINDOW * L.width, cell, seen, L, BLOCK_W).to(DOT)
+            sums = tl.dot(p, v, sums * shrink, input_precision="ieee")
+            first += TILE
+    else:
+        table += row * groups * 2
+        while start < paged_cells:
+            index = start + tl.arange(0, TILE)
+            valid, within = index < paged_cells, index % L.page
+            page = tl.load(chosen + query * most + index // L.page, valid, 0)
+            if visible is not None:
+                valid &= tl.load(visible + FIRST + page * L.page + within, valid, 0) != 0
+            # The invariant: only the address depends on the pool, never the order or the maths.
+            slot = tl.load(slot_of + pool * groups * L.group_pages + page, valid, 0)
+            in_pool = data.to(tl.int64) + (pool * slots + slot) * L.page_bytes
+            pages = tl.where(slot >= 0, in_pool, page_address(table, head, page, slot < 0, L))
+            digests = pages
+            if L.key_codec == Q4:
+                digests = digest_address(table, head, page // L.group_pages, valid, L)
+            keys = _narrow(decode(pages, within, digests, valid, 0, L, False, BLOCK_W), DOT)
+            w, fade, peak, mass = _weigh(queries, keys, valid, peak, mass, scale, softcap, CAPPED)
+            values = _narrow(decode(pages, within, digests, valid, 0, L, True, BLOCK_W), DOT)
+            sums = tl.dot(w, values, sums * fade, input_precision="ieee")
+            start += (parts - 1) * TILE
+
+    member, channel = tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_W)[None, :]
+    out = partials + ((query * parts + part) * MEMBERS + member) * (L.width + 2)
+    tl.store(out[:, None] + channel, sums, (member[:, None] < MEMBERS) & (channel < L.width))
+    tl.store(out + L.width, peak, member < MEMBERS)
+    tl.store(out + L.width + 1, mass, member < MEMBERS)
+
+
+@triton.jit
+def _weigh(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    valid: tl.tensor,
+    peak: tl.tensor,
+    mass: tl.tensor,
+    scale: float,
+    softcap: float,
+    CAPPED: tl.constexpr,
+) -> tl.tuple:
+    """One step of a running softmax: the tile's weights, and what shrinks the earlier sums."""
+    logits = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+    logits = tl.where(valid[None, :], capped(logits, softcap, CAPPED), float("-inf"))
+    higher = tl.maximum(peak, tl.max(logits, 1))
+    weights, shrink = tl.exp2(logits - higher[:, None]), tl.exp2(peak - higher)
+    return weights.to(keys.dtype), shrink[:, None], higher, mass * shrink + tl.sum(weights, 1)
+
+
+@triton.jit
+def _narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if dtype == tl.float16:  # rounding can push a decoded value just out of range
+        x = tl.clamp(x, -FP16_MAX, FP16_MAX, tl.PropagateNan.ALL)
+    return x.to(dtype)
+
+
+@triton.jit
+def _merge(
+    partials: tl.tensor,
+    chosen_counts: tl.tensor,
+    sinks: tl.tensor,
+    out: tl.tensor,
+    L: tl.constexpr,
+    HEADS: tl.constexpr,
+    TILE: tl.constexpr,
+    PARTS: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    BLOCK_W: tl.constexpr,
+) -> None:
+    member, token, pool = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
+    members, tokens = tl.num_programs(0), tl.num_programs(1)
+    row, head, query = pool // HEADS, pool % HEADS, pool * tokens + token
+    part, channel = tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_W)
+    ran = (part < PARTS) & ((part - 1) * TILE < tl.load(chosen_counts + query) * L.page)
+    partials += ((query * PARTS + part) * members + member) * (L.width + 2)
+    peaks = tl.load(partials + L.width, ran, LOWEST)
+    sink = LOWEST
+    if sinks is not None:
+        sink = tl.load(sinks + head * members + member).to(tl.float32) * LOG2_E
+    peak = tl.maximum(tl.max(peaks), sink)
+    shares = tl.exp2(peaks - peak)
+    # With nothing seen, the absent sink takes all the mass and the output is zero.
+    mass = tl.sum(tl.load(partials + L.width + 1, ran, 0.0) * shares) + tl.exp2(sink - peak)
+    inside = channel < L.head_dim
+    sums = tl.load(partials[:, None] + channel[None, :], ran[:, None] & inside[None, :], 0.0)
+    result = tl.sum(sums * shares[:, None], 0) / mass
+    out += (((row * tokens + token) * HEADS + head) * members + member) * L.head_dim
+    tl.store(out + channel, _narrow(result, out.dtype.element_ty), inside)

@@ -1,0 +1,135 @@
+"""Constants and small device functions that the Triton kernels share.
+
+Sizes that follow the pool, the capacity or the number of queries are never specialised on: one
+binary serves them all, so they cannot change the order of a sum. Loops with a run-time bound are
+`while` loops, which every supported interpreter runs.
+"""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+
+from .. import layout
+
+FIRST = tl.constexpr(layout.FIRST)
+GROUP = tl.constexpr(layout.GROUP)
+RING = tl.constexpr(layout.RING)
+WINDOW = tl.constexpr(layout.WINDOW)
+LOG2_E = tl.constexpr(layout.LOG2_E)
+FP16_MAX = tl.constexpr(layout.FP16_MAX)
+LOWEST = tl.constexpr(-3e38)  # stands for minus infinity, and leaves no NaN when subtracted
+
+
+def block_width(shape: layout.Layout) -> int:
+    return max(triton.next_power_of_2(shape.width), layout.SCALE_BLOCK)
+
+
+@cache
+def tuning(warps: int, registers: int = 128, exact: bool = False) -> dict[str, int]:
+    """Launch options. An `exact` kernel fuses no multiply and add, to write the reference's bits."""
+    options = {"num_warps": warps, "enable_fp_fusion": not exact}
+    if triton.knobs.runtime.interpret:
+        return options
+    if triton.runtime.driver.active.get_current_target().backend == "cuda":
+        options["maxnreg"] = registers  # left to guess, ptxas spills to reach a round occupancy
+    return options
+
+
+def dot_type(dtype: torch.dtype) -> tl.dtype:
+    """Products run in the input's precision. The interpreter cannot multiply bfloat16."""
+    if dtype == torch.bfloat16 and not triton.knobs.runtime.interpret:
+        return tl.bfloat16
+    return tl.float16 if dtype == torch.float16 else tl.float32
+
+
+@triton.jit
+def sealed_groups(cells: tl.tensor) -> tl.tensor:
+    return tl.maximum(cells - FIRST - GROUP, 0) // GROUP
+
+
+@triton.jit
+def window_row(cell: tl.tensor) -> tl.tensor:
+    return tl.where(cell < FIRST, cell, (cell - FIRST) % RING + FIRST)
+
+
+@triton.jit
+def window_cell(index: tl.tensor, groups: tl.tensor) -> tl.tensor:
+    """The window's cells in order, for a query that sees this many sealed groups."""
+    return tl.where(index < FIRST, index, index + groups * GROUP)
+
+
+@triton.jit
+def query_cells(counts: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """Cells up to and including a position; 0 if it is padding."""
+    count = tl.load(counts + position + 1)
+    return tl.where(count > tl.load(counts + position), count, 0)
+
+
+@triton.jit
+def pointer(address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The hint keeps loads through a computed address 16 bytes wide."""
+    return tl.multiple_of(address.to(tl.pointer_type(dtype)), 16)
+
+
+@triton.jit
+def page_address(
+    table: tl.tensor, head: tl.tensor, page: tl.tensor, valid: tl.tensor, L: tl.constexpr
+) -> tl.tensor:
+    """Where a page is in RAM. `table` is its row's."""
+    group = tl.load(table + 2 * (page // L.group_pages), mask=valid, other=0)
+    return group + (head * L.group_pages + page % L.group_pages) * L.page_bytes
+
+
+@triton.jit
+def digest_address(
+    table: tl.tensor, head: tl.tensor, group: tl.tensor, valid: tl.tensor, L: tl.constexpr
+) -> tl.tensor:
+    return tl.load(table + 2 * group + 1, mask=valid, other=0) + head * L.digest_bytes
+
+
+@triton.jit
+def load_queries(
+    q: tl.tensor,
+    head_stride: int,
+    channel_stride: int,
+    L: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    BLOCK_G: tl.constexpr,
+    BLOCK_W: tl.constexpr,
+) -> tl.tensor:
+    """[BLOCK_G, BLOCK_W]: the query heads of one KV head, padded with zeros."""
+    member, channel = tl.arange(0, BLOCK_G)[:, None], tl.arange(0, BLOCK_W)[None, :]
+    inside = (member < MEMBERS) & (channel < L.head_dim)
+    return tl.load(q + member.to(tl.int64) * head_stride + channel * channel_stride, inside, 0.0)
+
+
+@triton.jit
+def load_window(
+    window: tl.tensor, cell: tl.tensor, valid: tl.tensor, L: tl.constexpr, BLOCK_W: tl.constexpr
+) -> tl.tensor:
+    """`window` is one head's keys, or its values."""
+    channel = tl.arange(0, BLOCK_W)[None, :]
+    rows = window + window_row(cell)[:, None] * L.width
+    return tl.load(rows + channel, valid[:, None] & (channel < L.width), 0.0)
+
+
+@triton.jit
+def clamp(x: tl.tensor, limit: tl.constexpr) -> tl.tensor:
+    """A NaN becomes -limit, as on the CPU."""
+    return tl.minimum(tl.where(x > -limit, x, -limit), limit)
+
+
+@triton.jit
+def rounded(x: tl.tensor) -> tl.tensor:
+    """To the nearest whole number, for |x| < 2^22: float32 has no fraction left at 1.5 * 2^23."""
+    return (x + 12582912.0) - 12582912.0
+
+
+@triton.jit
+def capped(logits: tl.tensor, softcap: float, CAPPED: tl.constexpr) -> tl.tensor:
+    if CAPPED:
+        grown = tl.exp2(tl.minimum(logits * (2 * LOG2_E / softcap), 60.0))
+        logits = (grown - 1) / (grown + 1) * softcap
+    return logits

@@ -1,0 +1,61 @@
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import layout
+from ..buffers import StoreBuffers
+from .common import tuning
+
+BAD_INDEX = tl.constexpr(layout.BAD_INDEX)
+BLOCK = tl.constexpr(1024)
+
+
+def mark(store: StoreBuffers, indices: Tensor, visible: Tensor) -> None:
+    batch, tokens, count = indices.shape
+    _mark[(tokens, batch)](
+        indices,
+        visible,
+        store.lengths,
+        store.counts,
+        store.faults,
+        indices.stride(),
+        count,
+        store.counts.shape[1],
+        store.lengths.shape[1],
+        **tuning(8),
+    )
+
+
+@triton.jit(do_not_specialize=["count", "positions"])
+def _mark(
+    indices: tl.tensor,
+    visible: tl.tensor,
+    lengths: tl.tensor,
+    counts: tl.tensor,
+    faults: tl.tensor,
+    strides: tl.tuple,
+    count: int,
+    positions: int,
+    HEADS: tl.constexpr,
+) -> None:
+    token, row = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    length = tl.load(lengths + row * HEADS)
+    counts += row * positions
+    visible += (row * tl.num_programs(0) + token) * (positions - 1)
+    indices += row * strides[0] + token * strides[1]
+    start = 0
+    while start < length:
+        cell = start + tl.arange(0, 8 * BLOCK)
+        tl.store(visible + cell, 0, cell < length)
+        start += 8 * BLOCK
+    tl.debug_barrier()
+    start, strays = 0, 0
+    while start < count:
+        index = start + tl.arange(0, BLOCK)
+        position = tl.load(indices + index * strides[2], index < count, -1)
+        inside = (position >= 0) & (position < length)
+        strays += tl.sum((~inside & (position != -1)).to(tl.int32))
+        named = tl.load(counts + position, inside, 0)
+        tl.store(visible + named, 1, tl.load(counts + position + 1, inside, 0) > named)
+        start += BLOCK
+    tl.store(faults + row * HEADS, BAD_INDEX, strays > 0)

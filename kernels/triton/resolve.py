@@ -1,0 +1,277 @@
+"""Pages to slots, in parallel within each pool.
+
+Every policy becomes a rank for each slot, and the victims are the lowest ranks, in order:
+
+    empty            0
+    clock            1 + how far the hand must travel: once more around if the slot is referenced
+    lrfu, forecast   1 + (the score's bits, then recency)
+    used by the call never
+
+So clock needs no walk, and one radix select serves all three. Nothing here loops per slot.
+"""
+
+import triton
+import triton.language as tl
+
+from .. import policy
+from ..buffers import PoolBuffers, Selection
+from ..layout import round_up
+from .common import tuning
+from .radix import among_lowest, kth_lowest, push
+
+CLOCK, LRFU = tl.constexpr(policy.CLOCK), tl.constexpr(policy.LRFU)
+IN_USE, RECENCY_SPAN = tl.constexpr(policy.IN_USE), tl.constexpr(policy.RECENCY_SPAN)
+GAIN_LIMIT, SCORE_FLOOR = tl.constexpr(policy.GAIN_LIMIT), tl.constexpr(policy.SCORE_FLOOR)
+FORECAST_KEEP = tl.constexpr(policy.FORECAST_KEEP)
+HIT = tl.constexpr(-1)  # in `used`, during a call
+BLOCK = tl.constexpr(1024)
+PAIRS = tl.constexpr(64)
+
+
+def resolve(pool: PoolBuffers, selection: Selection) -> None:
+    slots = pool.page_in.shape[2]
+    _resolve[(pool.cursor.numel(),)](
+        selection.called,
+        selection.called_counts,
+        selection.sealed_counts,
+        selection.nearness,
+        selection.missed,
+        selection.missed_counts,
+        pool.slot_of,
+        pool.page_in,
+        pool.used,
+        pool.cursor,
+        pool.scores,
+        pool.gain,
+        pool.counters,
+        pool.ranks,
+        pool.growth,
+        selection.called.shape[2],
+        pool.slot_of.shape[2],
+        slots,
+        round_up((2 * slots).bit_length(), 8) if pool.policy == policy.CLOCK else 64,
+        pool.policy,
+        **tuning(8, 255, exact=True),
+    )
+
+
+@triton.jit(do_not_specialize=["most", "pages", "slots", "rank_bits"])
+def _resolve(
+    called: tl.tensor,
+    called_counts: tl.tensor,
+    sealed_counts: tl.tensor,
+    nearness: tl.tensor,
+    missed: tl.tensor,
+    missed_counts: tl.tensor,
+    slot_of: tl.tensor,
+    page_in: tl.tensor,
+    used: tl.tensor,
+    cursors: tl.tensor,
+    scores: tl.tensor,
+    gains: tl.tensor,
+    counters: tl.tensor,
+    ranks: tl.tensor,
+    growth: float,
+    most: int,
+    pages: int,
+    slots: int,
+    rank_bits: int,
+    POLICY: tl.constexpr,
+) -> None:
+    pool = tl.program_id(0).to(tl.int64)
+    lookups = tl.load(called_counts + pool)
+    if lookups == 0:
+        tl.store(missed_counts + pool, 0)
+        return
+    called, missed = called + pool * most, missed + pool * most
+    slot_of, scores = slot_of + pool * pages, scores + pool * pages
+    page_in, used, ranks = page_in + pool * slots, used + pool * slots, ranks + pool * 3 * slots
+    column = tl.arange(0, 4)
+    tallies = tl.load(counters + 3 * pool + column, column < 3, 0)
+    cursor, gain = tl.load(cursors + pool), tl.load(gains + pool)
+
+    if POLICY != CLOCK:
+        sealed = tl.load(sealed_counts + pool)
+        gain = _age(scores, nearness + pool * pages, sealed, gain, growth, POLICY)
+        tl.debug_barrier()
+    misses = _look_up(called, lookups, slot_of, used, scores, gain, missed, POLICY)
+    loads = tl.minimum(misses, slots - (lookups - misses))  # the rest overflow
+    tl.debug_barrier()
+
+    moved = cursor if POLICY == CLOCK else cursor + lookups
+    if loads > 0:
+        _rank(page_in, used, scores, cursor, slots, ranks, POLICY)
+        tl.debug_barrier()
+        cut, ties = kth_lowest(ranks, slots, loads, rank_bits, BLOCK)
+        _list_victims(ranks, slots, cut, ties, used, cursor, POLICY)
+        tl.debug_barrier()
+        _assign(ranks + slots, ranks + 2 * slots, loads, missed, slot_of, page_in)
+        tl.debug_barrier()
+        if POLICY == CLOCK:
+            moved = (cursor + cut) % slots  # just past the last victim
+    _touch(called, lookups, slot_of, used, cursor, POLICY)
+
+    tallies += tl.where(column == 0, lookups, tl.where(column == 1, misses, misses - loads))
+    tl.store(counters + 3 * pool + column, tallies, column < 3)
+    tl.store(missed_counts + pool, misses)
+    tl.store(cursors + pool, moved)
+    tl.store(gains + pool, gain)
+
+
+@triton.jit
+def _age(
+    scores: tl.tensor,
+    nearness: tl.tensor,
+    sealed: tl.tensor,
+    gain: tl.tensor,
+    growth: float,
+    POLICY: tl.constexpr,
+) -> tl.tensor:
+    """Moves every score on by one call. For lrfu that is nearly always just the new gain."""
+    if POLICY == LRFU:
+        gain *= growth
+        sealed = tl.where(gain > GAIN_LIMIT, sealed, 0)
+        gain = tl.where(gain > GAIN_LIMIT, gain * (1 / GAIN_LIMIT), gain)
+    start = 0
+    while start < sealed:
+        page = start + tl.arange(0, BLOCK)
+        score = tl.load(scores + page, page < sealed, 0.0)
+        if POLICY == LRFU:
+            score *= 1 / GAIN_LIMIT
+        else:
+            near = tl.load(nearness + page, page < sealed, 0.0)
+            score = score * FORECAST_KEEP + near * (1 - FORECAST_KEEP)
+        tl.debug_barrier()
+        tl.store(scores + page, tl.where(score >= SCORE_FLOOR, score, 0.0), page < sealed)
+        start += BLOCK
+    return gain
+
+
+@triton.jit
+def _look_up(
+    called: tl.tensor,
+    lookups: tl.tensor,
+    slot_of: tl.tensor,
+    used: tl.tensor,
+    scores: tl.tensor,
+    gain: tl.tensor,
+    missed: tl.tensor,
+    POLICY: tl.constexpr,
+) -> tl.tensor:
+    """Marks and rewards the hits, lists the misses, and returns how many those are."""
+    start, misses = 0, 0
+    while start < lookups:
+        index = start + tl.arange(0, BLOCK)
+        page = tl.load(called + index, index < lookups, 0)
+        slot = tl.load(slot_of + page, index < lookups, -1)
+        misses = push(missed, misses, page, (index < lookups) & (slot < 0))
+        tl.store(used + slot, HIT, slot >= 0)
+        if POLICY == LRFU:
+            score = tl.load(scores + page, slot >= 0, 0.0)
+            tl.debug_barrier()
+            tl.store(scores + page, score + gain, slot >= 0)
+        start += BLOCK
+    return misses
+
+
+@triton.jit
+def _rank(
+    page_in: tl.tensor,
+    used: tl.tensor,
+    scores: tl.tensor,
+    cursor: tl.tensor,
+    slots: int,
+    ranks: tl.tensor,
+    POLICY: tl.constexpr,
+) -> None:
+    start = 0
+    while start < slots:
+        slot = start + tl.arange(0, BLOCK)
+        page = tl.load(page_in + slot, slot < slots, -1)
+        use = tl.load(used + slot, slot < slots, 0)
+        if POLICY == CLOCK:
+            rank = _ahead_of(cursor, slot, slots) + use * slots
+        else:
+            score = tl.load(scores + page, page >= 0, 0.0).to(tl.int32, bitcast=True)
+            rank = (score.to(tl.int64) << 32) | tl.maximum(use - cursor + RECENCY_SPAN, 0)
+        rank = tl.where(page < 0, 0, tl.where(use == HIT, IN_USE, 1 + rank))
+        tl.store(ranks + slot, rank, slot < slots)
+        start += BLOCK
+
+
+@triton.jit
+def _ahead_of(hand: tl.tensor, slot: tl.tensor, slots: int) -> tl.tensor:
+    return tl.where(slot >= hand, slot - hand, slot - hand + slots)
+
+
+@triton.jit
+def _list_victims(
+    ranks: tl.tensor,
+    slots: int,
+    cut: tl.tensor,
+    ties: tl.tensor,
+    used: tl.tensor,
+    hand: tl.tensor,
+    POLICY: tl.constexpr,
+) -> None:
+    """Puts the victims and their ranks after `ranks`, and clears the bits that the hand passed."""
+    start, count = 0, 0
+    while start < slots:
+        slot = start + tl.arange(0, BLOCK)
+        rank = tl.load(ranks + slot, slot < slots, IN_USE)
+        victim, ties = among_lowest(rank, slot < slots, cut, ties)
+        push(ranks + slots, count, slot, victim)
+        count = push(ranks + 2 * slots, count, rank, victim)
+        if POLICY == CLOCK:
+            tl.store(used + slot, 0, (rank != IN_USE) & (_ahead_of(hand, slot, slots) < cut))
+        start += BLOCK
+
+
+@triton.jit
+def _assign(
+    victims: tl.tensor,
+    ranks: tl.tensor,
+    loads: tl.tensor,
+    missed: tl.tensor,
+    slot_of: tl.tensor,
+    page_in: tl.tensor,
+) -> None:
+    """The n-th miss takes the n-th victim. They are few, so counting pairs beats a sort."""
+    start = 0
+    while start < loads:
+        index = start + tl.arange(0, PAIRS)
+        real = index < loads
+        rank = tl.load(ranks + index, real, 0)[:, None]
+        order = tl.zeros((PAIRS,), tl.int32)
+        first = 0
+        while first < loads:
+            other = first + tl.arange(0, PAIRS)[None, :]
+            rival = tl.load(ranks + other, other < loads, IN_USE)
+            sooner = (rival < rank) | ((rival == rank) & (other < index[:, None]))
+            order += tl.sum(sooner.to(tl.int32), 1)
+            first += PAIRS
+        slot, page = tl.load(victims + index, real, 0), tl.load(missed + order, real, 0)
+        evicted = tl.load(page_in + slot, real, -1)
+        tl.debug_barrier()
+        tl.store(slot_of + evicted, -1, evicted >= 0)
+        tl.store(slot_of + page, slot, real)
+        tl.store(page_in + slot, page, real)
+        start += PAIRS
+
+
+@triton.jit
+def _touch(
+    called: tl.tensor,
+    lookups: tl.tensor,
+    slot_of: tl.tensor,
+    used: tl.tensor,
+    cursor: tl.tensor,
+    POLICY: tl.constexpr,
+) -> None:
+    """Records the use of every slot that the call hit or loaded."""
+    start = 0
+    while start < lookups:
+        index = start + tl.arange(0, BLOCK)
+        slot = tl.load(slot_of + tl.load(called + index, index < lookups, 0), index < lookups, -1)
+        tl.store(used + slot, 1 if POLICY == CLOCK else cursor + index, slot >= 0)
+        start += BLOCK

@@ -1,0 +1,37 @@
+from setuptools import find_packages, setup
+
+# transformers imports a PyPI package named `kernels`, so ours installs inside kvstream_torch.
+# The symlink kvstream_torch/kernels gives an uninstalled checkout the same import path.
+KERNELS = ["kvstream_torch.kernels"] + [
+    f"kvstream_torch.kernels.{backend}" for backend in ("cpu", "reference", "triton")
+]
+
+with open("README.md", encoding="utf-8") as readme:
+    long_description = readme.read()
+
+setup(
+    name="kvstream-torch",
+    version="0.1.0",
+    description="A KV cache that lives in RAM and streams its hot pages to the GPU",
+    long_description=long_description,
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=find_packages(include=["kvstream_torch*"]) + KERNELS,
+    package_dir={"kvstream_torch.kernels": "kernels"},
+    package_data={"kvstream_torch": ["py.typed"]},
+    install_requires=[
+        "numba>=0.61",
+        "numpy>=1.26",
+        "psutil>=5.9",
+        "safetensors>=0.5",
+        "torch>=2.11",
+        "tqdm>=4.60",
+        "transformers>=5.17",
+        "triton>=3.6; sys_platform == 'linux'",
+    ],
+    extras_require={
+        "plot": ["matplotlib>=3.8"],
+        "dev": ["accelerate", "matplotlib>=3.8", "mypy", "pytest", "pytest-xdist", "ruff"],
+    },
+    entry_points={"console_scripts": ["kvstream = kvstream_torch._cli:main"]},
+)
