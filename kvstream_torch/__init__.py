@@ -1,0 +1,35 @@
+"""A KV cache that lives in RAM and streams its hot pages to the device.
+
+The names in `__all__` are the supported interface. They load on first use, so that replay and
+`--help` need neither torch nor transformers.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._dump import dump_kv_select
+    from ._hf.cache import StreamingCache
+    from ._replay.report import replay
+    from ._replay.trace import read_trace
+    from ._stream import KVStream
+
+__all__ = ["KVStream", "StreamingCache", "dump_kv_select", "read_trace", "replay"]
+
+_HOMES = {
+    "KVStream": "._stream",
+    "StreamingCache": "._hf.cache",
+    "dump_kv_select": "._dump",
+    "read_trace": "._replay.trace",
+    "replay": "._replay.report",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

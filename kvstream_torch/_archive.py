@@ -1,0 +1,130 @@
+"""A safetensors file that is written piece by piece, and sealed with a checksum.
+
+The library's own writer needs each tensor whole in memory, which would be a second copy of the
+store. Its reader opens these files.
+"""
+
+import json
+import math
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ._files import StrPath, atomic_write
+
+_KIND, _VERSION = "kvstream-torch cache", 1
+_DTYPE_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+@dataclass
+class Entry:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    pieces: Iterable[Tensor]  # in order, along the first dimension
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Entry":
+        return cls(tensor.dtype, tuple(tensor.shape), [tensor])
+
+
+def write_archive(path: StrPath, entries: dict[str, Entry], description: dict[str, Any]) -> None:
+    # The widest types go first, so that every tensor is aligned.
+    ordered = sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize)
+    metadata = {"kind": _KIND, "version": str(_VERSION), "description": json.dumps(description)}
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name, entry in [*ordered, ("checksum", Entry(torch.uint8, (4,), []))]:
+        start, end = end, end + math.prod(entry.shape) * entry.dtype.itemsize
+        dtype = _DTYPE_NAMES[entry.dtype]
+        header[name] = {"dtype": dtype, "shape": entry.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with atomic_write(path) as file:
+        file.write(opening := len(text).to_bytes(8, "little") + text)
+        checksum = zlib.crc32(opening)
+        for _, entry in ordered:
+            for piece in entry.pieces:
+                if piece.numel():
+                    data = piece.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+                    file.write(data)
+                    checksum = zlib.crc32(data, checksum)
+        file.write(checksum.to_bytes(4, "little"))
+
+
+class DamagedError(ValueError):
+    """The contents make no sense; `open_archive` adds the path and the remedy."""
+
+
+class Archive:
+    def __init__(self, file: Any) -> None:
+        self.file = file
+        self.description = json.loads(file.metadata()["description"])
+
+    def sliced(self, name: str, dtype: torch.dtype, *shape: int | None) -> Any:
+        """The tensor, still on disk. It must have this dtype and shape; None is any size."""
+        found = self.file.get_slice(name)
+        sizes = found.get_shape()
+        fits = len(sizes) == len(shape) and all(map(lambda a, b: b in (None, a), sizes, shape))
+        if not fits or found.get_dtype() != _DTYPE_NAMES[dtype]:
+            raise DamagedError(f"{name} has the wrong shape or dtype")
+        return found
+
+    def tensor(self, name: str, dtype: torch.dtype, *shape: int | None) -> Tensor:
+        self.sliced(name, dtype, *shape)
+        return self.file.get_tensor(name)
+
+
+@contextmanager
+def open_archive(path: StrPath) -> Iterator[Archive]:
+    """Anything odd that the body meets in the file becomes one clear ValueError."""
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"there is no saved cache at {path}; check the path")
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("kind") != _KIND:
+                raise ValueError(f"{path} is not a saved kvstream cache; make one with cache.save")
+            if (version := metadata["version"]) != str(_VERSION):
+                raise ValueError(
+                    f"{path} has format version {version}, and this release reads up to version "
+                    f"{_VERSION}; upgrade to a newer kvstream-torch"
+                )
+            _verify(Path(path))
+            yield Archive(file)
+    except (
+        SafetensorError,
+        DamagedError,
+        json.JSONDecodeError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+    ) as error:
+        raise ValueError(
+            f"{path} is damaged, cut short or not a saved cache ({error}); prefill and save again"
+        ) from None
+
+
+def _verify(path: Path) -> None:
+    checksum, left = 0, path.stat().st_size - 4
+    with path.open("rb") as file:
+        while left > 0 and (block := file.read(min(left, 2**22))):
+            checksum, left = zlib.crc32(block, checksum), left - len(block)
+        if file.read() != checksum.to_bytes(4, "little"):
+            raise DamagedError("its checksum does not match")

@@ -1,0 +1,35 @@
+"""Which kernels serve a device."""
+
+import os
+import warnings
+from importlib.util import find_spec
+
+import torch
+
+
+def choose_backend(backend: str, device: torch.device) -> str:
+    has_triton = find_spec("triton") is not None
+    if device.type == "meta":
+        raise ValueError("device meta holds no data; move the inputs to a real device")
+    if backend == "auto":
+        if device.type == "cpu":
+            return "cpu"
+        if device.type != "cuda":
+            warnings.warn(
+                f"kvstream has no tuned kernels for device {device.type}, so it runs its slow "
+                "PyTorch reference; pass backend='reference' to silence this",
+                stacklevel=2,
+            )
+            return "reference"
+        backend = "triton"
+    if backend == "cpu" and device.type != "cpu":
+        raise ValueError(f"backend 'cpu' cannot serve device {device}; use backend='auto'")
+    if backend == "triton":
+        if not has_triton:
+            raise ValueError("backend 'triton' needs Triton; install it or use backend='reference'")
+        if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+            raise ValueError(
+                f"backend 'triton' cannot serve device {device}; use backend='auto', or set "
+                "TRITON_INTERPRET=1 before Python starts"
+            )
+    return backend

@@ -1,0 +1,105 @@
+"""The options that KVStream, StreamingCache and the commands share, and their checks."""
+
+import math
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any
+
+from .kernels.layout import FORMATS, SELECTORS, Layout, make_layout, round_up
+from .kernels.policy import POLICIES
+
+BACKENDS = ("auto", "triton", "cpu", "reference")
+PAGES = (4, 8, 16, 32, 64)
+MIN_BUDGET = 256
+MAX_SIZE = 2**30  # kernels count cells in int32
+
+
+@dataclass(frozen=True)
+class Options:
+    format: str = "int8"
+    resident: int = 32768
+    evict: str = "clock"
+    half_life: float = 64.0
+    budget: int | None = 4096
+    selector: str | None = "sketch"
+    stickiness: float = 4.0
+    page: int = 16
+    backend: str = "auto"
+
+    @classmethod
+    def parse(cls, **given: Any) -> "Options":
+        """Checks and normalises options, given as values or as people type them."""
+        names = [field.name for field in fields(cls)]
+        for name in given.keys() - names:
+            raise ValueError(f"unknown option {name!r}; the options are {', '.join(names)}")
+        raw = cls(**given)
+        page = parse_size("page", raw.page)
+        if page not in PAGES:
+            raise ValueError(f"page must be one of {', '.join(map(str, PAGES))}, not {page}")
+        format = "q4" if _is_word(raw.format, "q4_0") else raw.format
+        dense = raw.budget is None or _is_word(raw.budget, "all", "none")
+        unselected = raw.selector is None or _is_word(raw.selector, "none")
+        return cls(
+            format=parse_choice("format", format, FORMATS),
+            resident=round_up(parse_size("resident", raw.resident), page),
+            evict=parse_choice("evict", raw.evict, POLICIES),
+            half_life=parse_number("half_life", raw.half_life, 1e-3, 1e9),
+            budget=None if dense else parse_size("budget", raw.budget, MIN_BUDGET),
+            selector=None if unselected else parse_choice("selector", raw.selector, SELECTORS),
+            stickiness=parse_number("stickiness", raw.stickiness, 1, 1e6),
+            page=page,
+            backend=parse_choice("backend", raw.backend, BACKENDS),
+        )
+
+    @property
+    def slots(self) -> int:
+        return self.resident // self.page
+
+    @property
+    def limit(self) -> int:
+        """The budget that our own selector must keep to; 0 when it has nothing to weigh."""
+        return self.budget if self.budget and self.selector else 0
+
+    def layout(self, head_dim: int) -> Layout:
+        return make_layout(head_dim, self.format, self.page, self.selector if self.limit else None)
+
+
+def parse_size(name: str, value: object, least: int = 1, most: int = MAX_SIZE) -> int:
+    """A whole number, or text such as '32k' (k is 1024, m is 1024 k)."""
+    size = None
+    if isinstance(value, str):
+        if match := re.fullmatch(r"(-?\d{1,18}(?:\.\d+)?) ?([km]?)", value.strip().lower()):
+            number = float(match[1]) * {"": 1, "k": 2**10, "m": 2**20}[match[2]]
+            size = int(number) if match[2] or number.is_integer() else None
+    elif isinstance(value, Integral) and not isinstance(value, bool):
+        size = int(value)
+    if size is None:
+        raise ValueError(f"{name} must be a whole number such as 4096 or 32k, not {value!r}")
+    if not least <= size <= most:
+        bound = f"at least {least}" if size < least else f"at most {most}"
+        raise ValueError(f"{name} must be {bound}, not {value}")
+    return size
+
+
+def parse_number(name: str, value: object, least: float, most: float) -> float:
+    number = math.nan
+    if isinstance(value, Real | str) and not isinstance(value, bool):
+        try:
+            number = float(value)
+        except (ValueError, OverflowError):
+            number = math.nan
+    if not least <= number <= most:
+        raise ValueError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}")
+    return number
+
+
+def parse_choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not _is_word(value, *choices):
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    return str(value).strip().lower()
+
+
+def _is_word(value: object, *words: str) -> bool:
+    return isinstance(value, str) and value.strip().lower() in words

@@ -1,0 +1,1 @@
+"""Offline replay of selection traces. It imports neither torch nor transformers."""
