@@ -22,7 +22,6 @@ setup(
     install_requires=[
         "numba>=0.61",
         "numpy>=1.26",
-        "psutil>=5.9",
         "safetensors>=0.5",
         "torch>=2.11",
         "tqdm>=4.60",

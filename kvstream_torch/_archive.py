@@ -91,7 +91,7 @@ class Archive:
 
 
 @contextmanager
-def open_archive(path: StrPath) -> Iterator[Archive]:
+def open_archive(path: StrPath, verify: bool = True) -> Iterator[Archive]:
     """Anything odd that the body meets in the file becomes one clear ValueError."""
     if not Path(path).is_file():
         raise FileNotFoundError(f"there is no saved cache at {path}; check the path")
@@ -105,7 +105,8 @@ def open_archive(path: StrPath) -> Iterator[Archive]:
                     f"{path} has format version {version}, and this release reads up to version "
                     f"{_VERSION}; upgrade to a newer kvstream-torch"
                 )
-            _verify(Path(path))
+            if verify:
+                _verify(Path(path))
             yield Archive(file)
     except (
         SafetensorError,

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import cast
 
-import psutil
 import torch
 from torch import Tensor
 
+from ._ram import check_ram
 from ._tensors import synchronize
 from .kernels.backend import load_kernels
 from .kernels.buffers import SealedGroup
@@ -121,15 +121,6 @@ def runs(groups: Sequence[SealedGroup], longest: int = 2**31) -> Iterator[tuple[
         if not (joins and ours[end].index == first.index + count and count < longest):
             yield first.chunk, slice(first.index, first.index + count)
             start = end
-
-
-def check_ram(needed: int) -> None:
-    """Refuses early: the system would grant the memory, and kill the process on its first use."""
-    if needed > 2**24 and needed > (available := psutil.virtual_memory().available):
-        raise MemoryError(
-            f"the cache needs {needed / 2**30:.1f} GiB more RAM and {available / 2**30:.1f} GiB "
-            "is available; use a shorter context or a smaller format such as q4"
-        )
 
 
 def _pageable(size: int) -> Tensor:

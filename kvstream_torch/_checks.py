@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
+from ._tensors import DTYPES
 from .kernels.layout import MAX_QUERIES
-
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def check_kv(k: Tensor, v: Tensor, heads: int, head_dim: int, held: Tensor | None) -> None:
@@ -16,7 +15,7 @@ def check_kv(k: Tensor, v: Tensor, heads: int, head_dim: int, held: Tensor | Non
             f"k has shape {list(k.shape)}, but this stream has kv_heads={heads} and "
             f"head_dim={head_dim}: it must be [batch, {heads}, tokens, {head_dim}]"
         )
-    if k.dtype not in _DTYPES:
+    if k.dtype not in DTYPES.values():
         raise ValueError(f"k has dtype {k.dtype}; use float32, float16 or bfloat16")
     _check_tensor("v", v, 4, "that of k")
     if v.shape != k.shape:
@@ -60,7 +59,9 @@ def check_indices(indices: Tensor | None, q: Tensor, wanted: bool, length: int) 
     """`length` includes this call's tokens."""
     if indices is None:
         if wanted:
-            raise ValueError("selector=None needs indices= in every call; for dense use budget=None")
+            raise ValueError(
+                "selector=None needs indices= in every call; for dense use budget=None"
+            )
         return
     if not wanted:
         raise ValueError("indices= needs a stream that was made with selector=None")
@@ -83,7 +84,7 @@ def check_indices(indices: Tensor | None, q: Tensor, wanted: bool, length: int) 
 
 def check_sinks(sinks: Tensor, q: Tensor) -> None:
     _check_tensor("sinks", sinks, 1, f"[{q.shape[1]}]")
-    if len(sinks) != q.shape[1] or sinks.dtype not in _DTYPES:
+    if len(sinks) != q.shape[1] or sinks.dtype not in DTYPES.values():
         raise ValueError(f"sinks must hold one float for each of q's {q.shape[1]} heads")
     _check_device("sinks", sinks, "q", q)
 

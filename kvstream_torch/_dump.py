@@ -35,7 +35,9 @@ def dump_kv_select(source: "KVStream | StreamingCache", path: StrPath) -> Iterat
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     rank = torch.distributed.get_rank() if distributed else 0
     with ExitStack() as stack:
-        file = stack.enter_context(_claim(Path(str(path).replace("{rank}", str(rank))), rank, distributed))
+        file = stack.enter_context(
+            _claim(Path(str(path).replace("{rank}", str(rank))), rank, distributed)
+        )
         writer = _Writer(file, streams, rank)
         stack.callback(writer.update_sidecar)
         for layer, stream in streams.items():

@@ -154,7 +154,9 @@ def _for_hooks(selection: Selection) -> SelectedPages | None:
     counts = selection.called_counts.to("cpu", copy=True)
     if not (most := int(counts.max())):
         return None
-    present = torch.arange(most, device=selection.called.device) < selection.called_counts[..., None]
+    present = (
+        torch.arange(most, device=selection.called.device) < selection.called_counts[..., None]
+    )
     pages = selection.called[..., :most].where(present, -1)
     weights = selection.weights.gather(2, pages.clamp(min=0).long()).where(present, 0)
     return SelectedPages(pages.cpu(), weights.cpu(), counts)

@@ -8,11 +8,9 @@ from ._archive import Archive, DamagedError, Entry
 from ._arena import runs
 from ._engine import Engine
 from ._options import Options
-from ._tensors import synchronize
+from ._tensors import DTYPES, synchronize
 from .kernels.layout import FIRST, WINDOW, first_recent, sealed_groups
 from .kernels.policy import FORECAST
-
-DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
 def snapshot(engine: Engine, prefix: str, entries: dict[str, Entry]) -> dict[str, Any]:
@@ -60,7 +58,10 @@ def restore(
     if not counts.numel() or counts[:, 0].any() or (counts.diff() & ~1).any():
         raise DamagedError("its lengths are impossible")
     length, cells = counts.shape[1] - 1, counts[:, -1].tolist()
-    raw_from = [min(max(cell, FIRST), first_recent(n)) for cell, n in zip(state["raw_from"], cells, strict=False)]
+    raw_from = [
+        min(max(cell, FIRST), first_recent(n))
+        for cell, n in zip(state["raw_from"], cells, strict=False)
+    ]
     if len(raw_from) != batch or any(type(cell) is not int for cell in raw_from):
         raise DamagedError("its window is impossible")
 
@@ -74,7 +75,9 @@ def restore(
     for row, count in enumerate(map(sealed_groups, cells)):
         shape = (count, heads, layout.group_pages, layout.page_bytes)
         pages = archive.sliced(f"{prefix}.pages.{row}", torch.uint8, *shape)
-        headers = archive.tensor(f"{prefix}.headers.{row}", torch.uint8, *shape[:2], layout.sketch_at)
+        headers = archive.tensor(
+            f"{prefix}.headers.{row}", torch.uint8, *shape[:2], layout.sketch_at
+        )
         first = 0
         for chunk, span in runs(store.groups[row][:count], 64):
             end = first + span.stop - span.start

@@ -234,4 +234,6 @@ class Store(StoreBuffers):
         """Bytes in RAM and on the device, with the chunks that copies share."""
         chunks = {chunk for row in self.groups for chunk, _ in runs(row)} | {*self.arena.chunks}
         digests = sum(chunk.digests.nbytes + chunk.addresses.nbytes for chunk in chunks)
-        return sum(chunk.host_bytes for chunk in chunks), digests + tensor_bytes(*vars(self).values())
+        return sum(chunk.host_bytes for chunk in chunks), digests + tensor_bytes(
+            *vars(self).values()
+        )

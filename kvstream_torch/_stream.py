@@ -91,7 +91,9 @@ class KVStream(torch.nn.Module):
             sinks = sinks.detach().contiguous()
         query = Query(
             q=q.detach(),
-            scale=self._head_dim**-0.5 if scale is None else parse_number("scale", scale, -1e9, 1e9),
+            scale=self._head_dim**-0.5
+            if scale is None
+            else parse_number("scale", scale, -1e9, 1e9),
             softcap=0.0 if softcap is None else parse_number("softcap", softcap, 1e-3, 1e9),
             sinks=sinks,
         )

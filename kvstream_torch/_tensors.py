@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
 
 def widened(tensor: Tensor, dim: int, size: int, fill: int = 0) -> Tensor:
     """The tensor itself if it has `size` entries along `dim`, or else a longer copy."""

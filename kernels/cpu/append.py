@@ -41,6 +41,8 @@ def _append(layout: Layout, cells: Cells, capacity: int, k: Array, v: Array, rea
                 start, row_bytes = FIRST + group * GROUP, cells.window.shape[4]
                 keys = window_address(cells, row, head, 0, start)
                 sources = keys, window_address(cells, row, head, 1, start)
-                seal_group(layout, cells.table, row, head, group, sources, row_bytes, cells.window_codec)
+                seal_group(
+                    layout, cells.table, row, head, group, sources, row_bytes, cells.window_codec
+                )
                 sketch_group(layout, cells.table, row, head, group)
     return True

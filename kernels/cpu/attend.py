@@ -198,7 +198,10 @@ def _add_pages(
         for cell in range(layout.page):
             for at in range(cell * cell_bytes, (cell + 1) * cell_bytes, 64):
                 prefetch(ahead + at)
-            if not pages.visible.size or pages.visible[row, token, FIRST + page * layout.page + cell]:
+            if (
+                not pages.visible.size
+                or pages.visible[row, token, FIRST + page * layout.page + cell]
+            ):
                 decode_key(layout, address, cell, digest, softmax.keys, filled)
                 decode_value(layout, address, cell, softmax.values, filled)
                 filled += 1
@@ -213,7 +216,9 @@ def _locate(layout: Layout, table: Array, pages: _Pages, row: int, head: int, pa
     slot, strides = pages.slot_of[row, head, page], pages.data.strides
     if slot < 0:
         return page_address(layout, table, row, head, page)
-    return np.int64(pages.data.ctypes.data) + row * strides[0] + head * strides[1] + slot * strides[2]
+    return (
+        np.int64(pages.data.ctypes.data) + row * strides[0] + head * strides[1] + slot * strides[2]
+    )
 
 
 @inline
@@ -258,6 +263,8 @@ def _merge(layout: Layout, counts: Array, sinks: Array, partials: Array, out: Ar
             share = np.exp2(parts[split, member, width] - peak)
             mass += parts[split, member, width + 1] * share
             for at in range(0, width, LANES):
-                store(sums, at, multiply_add(load(parts, (split, member, at)), share, load(sums, at)))
+                store(
+                    sums, at, multiply_add(load(parts, (split, member, at)), share, load(sums, at))
+                )
         for at in range(layout.head_dim):
             out[row, token, head * members + member, at] = sums[at] / mass

@@ -48,7 +48,9 @@ def queries_of(query: Query) -> tuple[Array, float, float]:
 
 
 @inline
-def load_queries(q: Array, scale: float, row: int, first: int, token: int, heads: int, out: Array) -> None:
+def load_queries(
+    q: Array, scale: float, row: int, first: int, token: int, heads: int, out: Array
+) -> None:
     """Scales a KV head's queries into `out`, whose padding stays zero."""
     for head in range(heads):
         for channel in range(q.shape[3]):

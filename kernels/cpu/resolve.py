@@ -62,7 +62,9 @@ def _resolve_pool(
         return
     if policy == CLOCK:
         hand = pools.cursor[at]
-        overflows, pools.cursor[at], _ = place_by_clock(pages, missed, slot_of, page_in, used, hand, 0)
+        overflows, pools.cursor[at], _ = place_by_clock(
+            pages, missed, slot_of, page_in, used, hand, 0
+        )
     else:
         scores, now = pools.scores[at][: call.sealed_counts[at]], pools.cursor[at]
         if policy == LRFU:
@@ -71,7 +73,9 @@ def _resolve_pool(
         else:
             nearness, keep = call.nearness[at], np.float32(FORECAST_KEEP)
             for page in range(len(scores)):
-                scores[page] = floored(scores[page] * keep + nearness[page] * (np.float32(1) - keep))
+                scores[page] = floored(
+                    scores[page] * keep + nearness[page] * (np.float32(1) - keep)
+                )
         if len(missed):
             tree = empty_tree(len(page_in))
             rank_slots(tree, page_in, scores, used, now)

@@ -173,7 +173,9 @@ def _quantise(sketch: int, q: Array, slopes: Array, levels: Array, lines: Array)
             store(levels, (member, at), to_int8(level))
             level_sum = level_sum + level
             centre = multiply_add(load(q, (member, at)), from_half(load(header, at)), centre)
-        lines[1, member] = total(multiply_add(level_sum, np.float32(-1.5) * lines[0, member], centre))
+        lines[1, member] = total(
+            multiply_add(level_sum, np.float32(-1.5) * lines[0, member], centre)
+        )
 
 
 @inline
@@ -203,7 +205,9 @@ def _sketched_logits(sketch: int, ahead: int, levels: Array, lines: Array, logit
 
 
 @inline
-def _accumulate(logits: Array, member: int, cell: int, pairs: Vec, lines: Array, start: int) -> None:
+def _accumulate(
+    logits: Array, member: int, cell: int, pairs: Vec, lines: Array, start: int
+) -> None:
     base = load(logits, (member, cell)) if start else broadcast(lines, (1, member))
     dots = convert(add_pairs(pairs), np.float32)
     store(logits, (member, cell), multiply_add(dots, broadcast(lines, (0, member)), base))

@@ -78,8 +78,12 @@ def _select_pool(
             _softmax_mass(arrays.scores[row, head, token], pages, weights)
             previous = 1 << (count - 1) % HISTORY
             for page in range(pages):
-                ranks[page] = weights[page] * np.float32(stickiness if history[page] & previous else 1)
-            per_cut = np.float32(1) / max(_take_top(ranks[:pages], taken, chosen), np.float32(1e-30))
+                ranks[page] = weights[page] * np.float32(
+                    stickiness if history[page] & previous else 1
+                )
+            per_cut = np.float32(1) / max(
+                _take_top(ranks[:pages], taken, chosen), np.float32(1e-30)
+            )
             for page in range(pages):
                 nearness[page] = max(nearness[page], min(weights[page] * per_cut, np.float32(1)))
             left_out = _sum(weights, pages)

@@ -57,7 +57,9 @@ def _spread(context: Any, builder: Any, value: Any, given: Any, vector: Vector) 
         return value
     empty = ir.Constant(context.get_value_type(vector), ir.Undefined)
     scalar = context.cast(builder, value, given, vector.element)
-    return _shuffle(builder, builder.insert_element(empty, scalar, _I32(0)), empty, [0] * vector.lanes)
+    return _shuffle(
+        builder, builder.insert_element(empty, scalar, _I32(0)), empty, [0] * vector.lanes
+    )
 
 
 def _pointer(context: Any, builder: Any, signature: Any, args: Any, target: Any) -> Any:
@@ -296,7 +298,9 @@ def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
             value = args[0]
             while half := value.type.count // 2:
                 low = _shuffle(builder, value, value, range(half))
-                value = combine(builder, low, _shuffle(builder, value, value, range(half, 2 * half)))
+                value = combine(
+                    builder, low, _shuffle(builder, value, value, range(half, 2 * half))
+                )
             return builder.extract_element(value, _I32(0))
 
         return a.element(a), emit
@@ -317,7 +321,9 @@ def store_totals(typing: Any, array: Any, index: Any, vectors: Any) -> Any:
         def add(a: Any, b: Any, left: Any, right: Any) -> Any:
             return builder.fadd(_shuffle(builder, a, b, left), _shuffle(builder, a, b, right))
 
-        a, b, c, d = (add(x, x, range(8), range(8, 16)) for x in cgutils.unpack_tuple(builder, args[2]))
+        a, b, c, d = (
+            add(x, x, range(8), range(8, 16)) for x in cgutils.unpack_tuple(builder, args[2])
+        )
         pairs = [0, 2, 8, 10, 4, 6, 12, 14], [1, 3, 9, 11, 5, 7, 13, 15]
         both = add(add(a, b, *pairs), add(c, d, *pairs), *pairs)
         target = _pointer(context, builder, signature, args, Vector(types.float32, 4))
@@ -336,10 +342,14 @@ def _multiply_pairs(builder: Any, a: Any, b: Any, x86_names: tuple[str, str]) ->
     if has_feature("avx2"):
         name, half, parts = f"llvm.x86.avx2.{x86_names[1]}", ir.VectorType(wide, count // 4), []
         for lanes in (range(count // 2), range(count // 2, count)):
-            parts.append(_call(builder, name, half, *(_shuffle(builder, x, x, lanes) for x in (a, b))))
+            parts.append(
+                _call(builder, name, half, *(_shuffle(builder, x, x, lanes) for x in (a, b)))
+            )
         return _shuffle(builder, parts[0], parts[1], range(count // 2))
     products = [
-        builder.mul(*(builder.sext(_shuffle(builder, x, x, range(start, count, 2)), result) for x in (a, b)))
+        builder.mul(
+            *(builder.sext(_shuffle(builder, x, x, range(start, count, 2)), result) for x in (a, b))
+        )
         for start in (0, 1)
     ]
     return builder.add(*products)

@@ -41,7 +41,10 @@ def sketch_group(layout: Layout, table: Array, row: int, head: int, group: int) 
             for page in range(layout.group_pages):
                 low = high = load(keys, (page * layout.page, at))
                 for cell in range(page * layout.page, (page + 1) * layout.page):
-                    low, high = smaller(low, load(keys, (cell, at))), larger(high, load(keys, (cell, at)))
+                    low, high = (
+                        smaller(low, load(keys, (cell, at))),
+                        larger(high, load(keys, (cell, at))),
+                    )
                 store(halves, 2 * page * width + at, to_half(low))
                 store(halves, (2 * page + 1) * width + at, to_half(high))
         else:

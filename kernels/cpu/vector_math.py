@@ -62,7 +62,9 @@ def log2(x: Vec) -> Vec:
     mantissa = view((bits & 0x7FFFFF) + 0x3F3504F3, np.float32)
     ratio = (mantissa - 1) / (mantissa + 1)
     square = ratio * ratio
-    series = multiply_add(multiply_add(multiply_add(square, 1 / 7, 1 / 5), square, 1 / 3), square, 1)
+    series = multiply_add(
+        multiply_add(multiply_add(square, 1 / 7, 1 / 5), square, 1 / 3), square, 1
+    )
     return multiply_add(series * ratio, 2 * LOG2_E, convert((bits >> 23) - 127, np.float32))
 
 

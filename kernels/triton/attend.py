@@ -23,8 +23,8 @@ from .common import (
     load_window,
     page_address,
     query_cells,
-    tuning,
     sealed_groups,
+    tuning,
     window_cell,
 )
 

@@ -14,9 +14,7 @@ MIN_DEVIATION = tl.constexpr(layout.MIN_DEVIATION)
 
 
 @triton.jit
-def _locate(
-    pages: tl.tensor, cell: tl.tensor, L: tl.constexpr, VALUES: tl.constexpr
-) -> tl.tuple:
+def _locate(pages: tl.tensor, cell: tl.tensor, L: tl.constexpr, VALUES: tl.constexpr) -> tl.tuple:
     """The address of each row, and a pointer to its scales."""
     if VALUES:
         rows = pages + L.values_at + cell * L.value_row_bytes

@@ -28,7 +28,7 @@ def block_width(shape: layout.Layout) -> int:
 
 @cache
 def tuning(warps: int, registers: int = 128, exact: bool = False) -> dict[str, int]:
-    """Launch options. An `exact` kernel fuses no multiply and add, to write the reference's bits."""
+    """Launch options. An `exact` kernel fuses no multiply-add, to write the reference's bits."""
     options = {"num_warps": warps, "enable_fp_fusion": not exact}
     if triton.knobs.runtime.interpret:
         return options

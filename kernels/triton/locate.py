@@ -6,7 +6,7 @@ from .common import tuning
 
 
 def locate(memory: Tensor, address: Tensor) -> None:
-    """A launch translates pinned memory's address, which differs on the device under WSL2 and ROCm."""
+    """A launch translates a pinned address, which differs on the device under WSL2 and ROCm."""
     _locate[(1,)](memory, address, **tuning(1))
 
 

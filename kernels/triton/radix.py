@@ -33,9 +33,7 @@ def kth_lowest(
 
 
 @triton.jit
-def among_lowest(
-    key: tl.tensor, valid: tl.tensor, cut: tl.tensor, ties: tl.tensor
-) -> tl.tuple:
+def among_lowest(key: tl.tensor, valid: tl.tensor, cut: tl.tensor, ties: tl.tensor) -> tl.tuple:
     """Which keys of the next tile are in, the earlier of equals first, and the ties still open."""
     tied = (valid & (key == cut)).to(tl.int32)
     taken = (valid & (key < cut)) | ((tied != 0) & (tl.cumsum(tied, 0) <= ties))

@@ -16,9 +16,9 @@ from .common import (
     load_window,
     pointer,
     query_cells,
-    tuning,
     rounded,
     sealed_groups,
+    tuning,
     window_cell,
 )
 from .sketch import MINMAX, code_shifts

@@ -11,7 +11,9 @@ NO_SKETCH, MINMAX = tl.constexpr(layout.NO_SKETCH), tl.constexpr(layout.MINMAX)
 
 def sketch(store: StoreBuffers, row: int, first: int, count: int) -> None:
     if store.layout.sketch != layout.NO_SKETCH:
-        _sketch[(count, store.window.shape[1])](store.table[row], first, store.layout, **tuning(8, 255, exact=True))
+        _sketch[(count, store.window.shape[1])](
+            store.table[row], first, store.layout, **tuning(8, 255, exact=True)
+        )
 
 
 @triton.jit(do_not_specialize=["first"])

@@ -41,7 +41,13 @@ def install(model: Any) -> None:
 
 
 def _attention(
-    eager: bool, module: Any, query: Tensor, key: Any, value: Any, attention_mask: Any, **kwargs: Any
+    eager: bool,
+    module: Any,
+    query: Tensor,
+    key: Any,
+    value: Any,
+    attention_mask: Any,
+    **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     if isinstance(key, Handle):
         return _streamed(module, query, key, attention_mask, kwargs), None
@@ -55,7 +61,9 @@ def _attention(
     if not eager:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
     if attention_mask is not None and attention_mask.dtype == torch.bool:
-        attention_mask = torch.where(attention_mask, query.new_zeros(()), torch.finfo(query.dtype).min)
+        attention_mask = torch.where(
+            attention_mask, query.new_zeros(()), torch.finfo(query.dtype).min
+        )
     return _own_eager(module)(module, query, key, value, attention_mask, **kwargs)
 
 
@@ -72,7 +80,9 @@ def _streamed(module: Any, q: Tensor, handle: Handle, mask: Any, kwargs: dict[st
     if reason := _unsupported(module, handle, kwargs):
         raise refusal(handle.layer.passes.model_type, reason)
     if not handle.readers:
-        handle.mask = handle.layer.new_padding if indices is not None else _new_padding(handle, q, mask)
+        handle.mask = (
+            handle.layer.new_padding if indices is not None else _new_padding(handle, q, mask)
+        )
     elif stream.length != handle.shape[2]:
         raise refusal(handle.layer.passes.model_type, "it reuses keys after the cache has changed")
     k, v = handle.kv
@@ -123,7 +133,9 @@ def _new_padding(handle: Handle, q: Tensor, mask: Any) -> Tensor | None:
         return None
     if (padding := passes.checked_padding(mask, context)) is None:
         if (padding := padding_of(mask, len(q), q.shape[2], context)) is None:
-            raise refusal(passes.model_type, "it has a custom attention mask, which would be ignored")
+            raise refusal(
+                passes.model_type, "it has a custom attention mask, which would be ignored"
+            )
         if engine and len(q) == len(engine.store.counts):
             cached = engine.store.counts[:, : past + 1].diff().bool()
             if not torch.equal(cached, padding[:, :past].to(cached.device)):

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer
+from transformers.cache_utils import Cache, CacheLayerMixin
 
 from .._archive import DamagedError, Entry, open_archive, write_archive
 from .._files import StrPath
@@ -18,7 +18,7 @@ from . import saved
 from .attention import install
 from .identity import check_same_model, identify
 from .passes import Passes
-from .support import head_shape, is_indexed, stock_layers, text_config
+from .support import head_shape, is_indexed, is_streamed, stock_layers, text_config
 
 
 class StreamingCache(Cache):
@@ -35,17 +35,16 @@ class StreamingCache(Cache):
         self._identity = identify(model)
         self._tokens: list[int] | None = None  # what the command prefilled, if it saves that
         for index, layer in enumerate(layers):
-            if is_indexed(layer, config):
-                kind, own = streamed.IndexedLayer, replace(self._options, selector=None)
-            elif type(layer) is DynamicLayer:
-                kind, own = streamed.StreamedLayer, self._options
-                if own.selector is None:
-                    raise ValueError(
-                        f"selector=None needs a model with its own indexer, and {config.model_type} "
-                        "has none; for dense attention use budget=None"
-                    )
-            else:
+            if not is_streamed(layer, config):
                 continue
+            kind, own = streamed.StreamedLayer, self._options
+            if is_indexed(layer, config):
+                kind, own = streamed.IndexedLayer, replace(own, selector=None)
+            elif own.selector is None:
+                raise ValueError(
+                    f"selector=None needs a model with its own indexer, and {config.model_type} "
+                    "has none; for dense attention use budget=None"
+                )
             stream = KVStream(*head_shape(config, index), **asdict(own))
             layers[index] = kind(stream=stream, passes=self._passes)
         super().__init__(layers=layers)
@@ -86,7 +85,7 @@ class StreamingCache(Cache):
 
     @classmethod
     def load(cls, path: StrPath, model: Any, **options: Any) -> Self:
-        """Resumes a saved cache. Options default to the saved ones; `format` and `page` are fixed."""
+        """Resumes a saved cache. Options default to the saved; `format` and `page` are fixed."""
         text_config(model)
         with open_archive(path) as archive:
             description = archive.description
@@ -116,7 +115,9 @@ class StreamingCache(Cache):
         return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 
     @torch.compiler.disable
-    def update_recurrent_state(self, recurrent_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+    def update_recurrent_state(
+        self, recurrent_states: Any, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
         self._passes.recurred.add(layer_idx)
         return super().update_recurrent_state(recurrent_states, layer_idx, *args, **kwargs)
 
@@ -128,7 +129,9 @@ class StreamingCache(Cache):
     def crop(self, tokens_to_remove: int) -> None:
         """Removes `-tokens_to_remove` tokens, after those of an interrupted forward pass."""
         if int(tokens_to_remove) > 0:
-            raise ValueError(f"crop takes minus the number of tokens to remove, not {tokens_to_remove}")
+            raise ValueError(
+                f"crop takes minus the number of tokens to remove, not {tokens_to_remove}"
+            )
         if self._interrupted() and len(self.streams) == len(self.layers):
             shortest = min(self._lengths())
             for stream in self.streams.values():
@@ -165,7 +168,11 @@ class StreamingCache(Cache):
     def _begin_pass(self) -> None:
         if self._interrupted():
             mendable = len(self.streams) == len(self.layers)
-            remedy = "cache.crop(0) to drop its tokens" if mendable else "cache.reset(), or load it again"
+            remedy = (
+                "cache.crop(0) to drop its tokens"
+                if mendable
+                else "cache.reset(), or load it again"
+            )
             raise RuntimeError(
                 "a forward pass was interrupted between layers, so they hold unequal lengths; "
                 f"call {remedy}"

@@ -43,7 +43,9 @@ class Handle:
     __getitem__ = __mul__ = __add__ = __rmatmul__ = _refuse
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         given = [*args, *(kwargs or {}).values()]
         given += [part for arg in given if isinstance(arg, list | tuple) for part in arg]
         next(arg for arg in given if isinstance(arg, cls))._refuse()
@@ -103,8 +105,15 @@ if COMPRESSED_LAYER:
         """The stock layer keeps the indexer's own small keys, and leaves K and V to ours."""
 
         def update_compressed_states(
-            self, states: Tensor, attention_mask: Tensor, query_length: int, *args: Any, **kwargs: Any
+            self,
+            states: Tensor,
+            attention_mask: Tensor,
+            query_length: int,
+            *args: Any,
+            **kwargs: Any,
         ) -> Tensor:
             # This mask counts the real tokens before each position.
             self.new_padding = attention_mask[:, -query_length - 1 :].diff() > 0
-            return super().update_compressed_states(states, attention_mask, query_length, *args, **kwargs)
+            return super().update_compressed_states(
+                states, attention_mask, query_length, *args, **kwargs
+            )

@@ -21,7 +21,9 @@ def make_mask(**kwargs: Any) -> Tensor | None:
         and (padding is None or padding.shape[-1] >= context)
     )
     if not plain:
-        return sdpa_mask(**kwargs | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+        return sdpa_mask(
+            **kwargs | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        )
     if padding is None or (not torch.compiler.is_compiling() and padding.all()):
         return None
     return padding[:, None, None, :context].to(_PADDING)

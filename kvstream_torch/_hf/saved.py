@@ -86,7 +86,9 @@ def _pack(value: Any, name: str, entries: dict[str, Entry]) -> Any:
         entries[name] = Entry.of(value)
         return {"tensor": name}
     if isinstance(value, dict):
-        return {"dict": [[key, _pack(part, f"{name}.{key}", entries)] for key, part in value.items()]}
+        return {
+            "dict": [[key, _pack(part, f"{name}.{key}", entries)] for key, part in value.items()]
+        }
     if isinstance(value, list | tuple):
         return [_pack(part, f"{name}.{index}", entries) for index, part in enumerate(value)]
     if isinstance(value, torch.dtype):

@@ -29,14 +29,18 @@ def stock_layers(model: Any) -> list[Any]:
         "it is an encoder-decoder, or has cross-attention": has(
             "is_encoder_decoder", "add_cross_attention", "cross_attention_layers"
         ),
-        "it caches a latent (multi-head latent attention), not keys and values": has("kv_lora_rank"),
+        "it caches a latent (multi-head latent attention), not keys and values": has(
+            "kv_lora_rank"
+        ),
         "it uses ALiBi": has("alibi") or hasattr(model.base_model, "build_alibi_tensor"),
         "its attention is not causal": getattr(config, "is_causal", True) is False
         or getattr(config, "use_bidirectional_attention", None) in (True, "all"),
         "it does not use transformers' attention interface": (
             not model._can_set_attn_implementation()
         ),
-        "its indexer does not select positions as Qwen4's does": has("index_topk", "index_topk_blocks"),
+        "its indexer does not select positions as Qwen4's does": has(
+            "index_topk", "index_topk_blocks"
+        ),
     }
     for reason, applies in reasons.items():
         if applies:
@@ -46,6 +50,10 @@ def stock_layers(model: Any) -> list[Any]:
 
 def is_indexed(layer: Any, config: Any) -> bool:
     return type(layer) is COMPRESSED_LAYER and bool(getattr(config, "indexer_budget", None))
+
+
+def is_streamed(layer: Any, config: Any) -> bool:
+    return type(layer) is cache_utils.DynamicLayer or is_indexed(layer, config)
 
 
 def head_shape(config: Any, layer: int) -> tuple[int, int]:

@@ -64,7 +64,9 @@ def smallest_pool(replay: Replay, hit_pct: float) -> dict[str, Any]:
         )
     default = Options()
     candidates = [("clock", None), ("lrfu", default.half_life)]
-    candidates += [("lrfu", half_life) for half_life in HALF_LIVES if half_life != default.half_life]
+    candidates += [
+        ("lrfu", half_life) for half_life in HALF_LIVES if half_life != default.half_life
+    ]
     found = [(_search(replay, *candidate, allowed), *candidate) for candidate in candidates]
     slots, policy, half_life = min(found, key=lambda entry: entry[0])
     flags = f"--kv-evict {policy} --kv-resident {slots * replay.page}"

@@ -76,7 +76,13 @@ def run_policy(
 
 @kernel
 def _run(
-    pools: Pools, policy: int, slots: int, rules: Rules, missed: Array, counts: Array, signals: Array
+    pools: Pools,
+    policy: int,
+    slots: int,
+    rules: Rules,
+    missed: Array,
+    counts: Array,
+    signals: Array,
 ) -> None:
     for pool in range(len(pools.unique)):
         starts = pools.starts[pools.call_bounds[pool] : pools.call_bounds[pool + 1]]
@@ -87,7 +93,9 @@ def _run(
             signals[_DONE] += len(lookups)
         else:
             sizes = unique, slots
-            _run_pool(pools.words, starts, lookups, sizes, policy, rules, missed, counts[pool], signals)
+            _run_pool(
+                pools.words, starts, lookups, sizes, policy, rules, missed, counts[pool], signals
+            )
 
 
 @helper
@@ -130,7 +138,9 @@ def _run_pool(
             for page in misses:
                 seen = max(seen, page + 1)
         if policy == _CLOCK:
-            overflows, hand, full_below = place_by_clock(pages, misses, slot_of, page_in, used, hand, full_below)
+            overflows, hand, full_below = place_by_clock(
+                pages, misses, slot_of, page_in, used, hand, full_below
+            )
         else:
             overflows = place_by_rank(pages, misses, slot_of, page_in, tree)
             if policy == _WEIGHTED:  # here a slot's age counts from its load
@@ -163,7 +173,9 @@ def _rerank(
         if policy == _ORACLE:
             set_rank(tree, slot, _NEVER - next_use[now + index])
         else:
-            set_rank(tree, slot, used[slot] if policy == _LRU else rank_of(scores[page], used[slot]))
+            set_rank(
+                tree, slot, used[slot] if policy == _LRU else rank_of(scores[page], used[slot])
+            )
 
 
 @helper

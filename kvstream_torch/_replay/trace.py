@@ -17,7 +17,7 @@ from ..kernels.cpu.vector_math import Array
 MAX_K = 2**24
 _SOUND, _TRUNCATED, _BAD_K, _BAD_POOL, _BAD_PAGE, _BAD_WEIGHT = range(6)
 _FAULTS = {
-    _TRUNCATED: "is truncated; if its writer was killed, --allow-truncated replays the whole records",
+    _TRUNCATED: "is truncated; if its writer was killed, --allow-truncated replays those before",
     _BAD_K: f"has k out of range (1 to {MAX_K}); the file is damaged, or is not a trace",
     _BAD_POOL: "has a negative layer id; the file is damaged, or is not a trace",
     _BAD_PAGE: "has a negative block id; the file is damaged, or is not a trace",
@@ -61,7 +61,11 @@ def read_trace(path: StrPath, *, allow_truncated: bool = False) -> Trace:
         raise FileNotFoundError(f"there is no trace file at {path}; make one with --dump-kv-select")
     # Mapped, so that a large file which is no trace fails before it has been read.
     mapped = path.is_file() and path.stat().st_size
-    data = np.asarray(np.memmap(path, mode="r")) if mapped else np.frombuffer(path.read_bytes(), np.uint8)
+    data = (
+        np.asarray(np.memmap(path, mode="r"))
+        if mapped
+        else np.frombuffer(path.read_bytes(), np.uint8)
+    )
     sidecar, size = read_sidecar(path), len(data)
     if not size and not sidecar:
         raise ValueError(f"{path} is empty at byte offset 0, and has no sidecar; dump it again")
@@ -80,7 +84,9 @@ def read_trace(path: StrPath, *, allow_truncated: bool = False) -> Trace:
         words = data[: 4 * end].view("<i4").copy()
     starts = np.empty(count, np.int64)
     if tidied := _index(words, starts):
-        warnings.warn(f"sorted and merged the ids of {tidied} unsorted or repeating records", stacklevel=2)
+        warnings.warn(
+            f"sorted and merged the ids of {tidied} unsorted or repeating records", stacklevel=2
+        )
     return Trace(words, starts, sidecar)
 
 
