@@ -1,4 +1,4 @@
-"""A small decoder with random weights, in plain PyTorch. KVStream is its attention and its cache."""
+"""A small decoder with random weights, in plain PyTorch. KVStream is its attention and cache."""
 
 import torch
 from torch import Tensor, nn

@@ -129,4 +129,4 @@ class _Writer:
                 for (layer, sequence, head), number in self.pools.items()
             ],
         )
-        write_sidecar(self.file.name, sidecar)  # type: ignore[arg-type]
+        write_sidecar(self.file.name, sidecar)

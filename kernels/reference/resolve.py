@@ -14,7 +14,7 @@ from ..policy import (
     SCORE_FLOOR,
 )
 
-_Pool = tuple[int, int]  # (row, head)
+_Pool = tuple[int, ...]  # (row, head)
 
 
 def resolve(pool: PoolBuffers, selection: Selection) -> None:

@@ -71,7 +71,7 @@ def _print_counts(result: dict[str, Any]) -> None:
 
 def _print_sweep(result: dict[str, Any]) -> None:
     print(
-        f"\nMiss rate in % (compulsory {result['compulsory_pct']:.2f}); lrfu@N has a half-life of N\n"
+        f"\nMisses in % (compulsory {result['compulsory_pct']:.2f}); lrfu@N has a half-life of N\n"
     )
     columns = [[f"{rate:.2f}" for rate in rates] for rates in result["miss_pct"].values()]
     rows = zip(result["slots"], result["resident"], *columns, strict=True)

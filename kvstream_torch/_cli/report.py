@@ -34,7 +34,8 @@ def report(
     )
     lines = [
         f"tokens   {prompt_tokens:,} in the prompt, {len(answer.token_ids):,} new, {speed}",
-        f"pools    {hits}, {mib(stats.bytes_read)} MiB read from RAM, {stats.overflows:,} overflows",
+        f"pools    {hits}, {mib(stats.bytes_read)} MiB read from RAM, "
+        f"{stats.overflows:,} overflows",
         f"memory   {mib(stats.device_bytes)} MiB on the device and {mib(stats.host_bytes)} MiB in "
         f"RAM; a dense cache holds {mib(dense)} MiB on the device",
         *(f"note     {text}" for text in notes),

@@ -31,7 +31,7 @@ def identify(model: Any) -> dict[str, Any]:
 
 
 def _position_encoding(rope: dict[str, Any]) -> list[Any]:
-    nested = [
+    nested: list[Any] = [
         _position_encoding(part) for _, part in sorted(rope.items()) if isinstance(part, dict)
     ]
     return nested or [rope.get(key) for key in ("rope_type", "rope_theta", "factor")]

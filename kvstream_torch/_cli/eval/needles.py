@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 ROOM = 48  # positions for a question and its answer
 
-_PLACES = ["harbour", "museum", "library", "station", "factory", "airport", "theatre", "bakery", "hospital", "stadium", "castle", "garden"]
+_PLACES = ["harbour", "museum", "library", "station", "factory", "airport"]
+_PLACES += ["theatre", "bakery", "hospital", "stadium", "castle", "garden"]
 
 
 class Needle(NamedTuple):

@@ -1,0 +1,32 @@
+"""Ahead-of-time compilation, which needs no GPU."""
+
+import json
+
+import pytest
+
+from kvstream_torch.kernels.backend import Kernels
+from tests.helpers import output_of
+
+EVERY_KERNEL = {*Kernels.__annotations__, "merge"}
+SHARED_BYTES = {"sm_61": 48 * 1024, "gfx942": 64 * 1024, "gfx1100": 64 * 1024}
+
+
+@pytest.mark.parametrize(
+    "target", ["sm_61", "sm_80", "sm_89", "sm_90", "sm_120", "gfx942", "gfx1100"]
+)
+def test_every_kernel_compiles(target):
+    tuned = target in ("sm_80", "sm_90")
+    cases = ["default", "indices", *(["q4", "fp8"] if tuned else [])]
+    program = ("-m", "tests.programs.compile_kernels", target, *cases)
+    report = json.loads(output_of(*program, env={"TRITON_INTERPRET": None}))
+    assert {name for kernels in report.values() for name in kernels} == EVERY_KERNEL
+    for case, kernels in report.items():
+        for name, facts in kernels.items():
+            assert facts["shared"] <= SHARED_BYTES.get(target, 99 * 1024), (case, name)
+            assert not (tuned and facts["spilled"]), (case, name)
+        for name in ("fetch", "attend") if tuned else ():
+            assert kernels[name]["wide_loads"], (case, name)
+            assert case == "indices" or not kernels[name]["byte_loads"], (case, name)
+    if tuned:
+        assert report["default"]["scan"]["tensor_cores"]
+        assert report["default"]["attend"]["tensor_cores"]

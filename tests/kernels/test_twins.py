@@ -1,0 +1,110 @@
+"""Each tuned kernel against its reference, on the same inputs."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from kvstream_torch.kernels.backend import load_kernels
+from kvstream_torch.kernels.buffers import Query
+from kvstream_torch.kernels.layout import sealed_groups
+from tests.helpers import TRITON, device_of, filled, part, random_qkv, relative_error
+
+CASES = {  # dtype, head size, query heads for each KV head, options
+    "int8": (torch.float32, 80, 3, {}),
+    "fp16": (torch.float16, 32, 1, {"page": 4}),
+    "bf16": (torch.bfloat16, 96, 2, {"page": 64, "selector": "minmax"}),
+    "fp8": (torch.float32, 256, 5, {"page": 32}),
+    "q4": (torch.float16, 80, 2, {"page": 8}),
+    "k8v4": (torch.bfloat16, 64, 4, {"selector": None}),
+}
+LENGTH, DRAFT = 336, 2  # the draft's second token seals a group
+
+
+@pytest.mark.parametrize("backend", ["cpu", TRITON])
+@pytest.mark.parametrize("format", CASES)
+def test_each_kernel_of_a_step(backend, format):
+    dtype, dim, members, options = CASES[format]
+    heads = 1 if backend == "triton" and device_of(backend).type == "cpu" else 3
+    qkv = random_qkv(LENGTH, heads=heads, members=members, dim=dim, dtype=dtype)
+    indices = torch.randint(-1, LENGTH, (1, DRAFT, 20)) if format == "k8v4" else None
+    sinks = torch.randn(heads * members) if format == "int8" else None
+    sides = []
+    for name in (backend, "reference"):
+        device = device_of(name)
+        own = tuple(tensor.to(device) for tensor in qkv)
+        stream = filled(
+            own, LENGTH - DRAFT, backend=name, format=format, budget=256, resident=64, **options
+        )
+        q, k, v = part(own, LENGTH - DRAFT)
+        query = Query(
+            q, dim**-0.5, 3.0 * (format == "fp16"), sinks if sinks is None else sinks.to(device)
+        )
+        with torch.inference_mode():
+            stream._engine.reserve(LENGTH)
+            stream._engine.store.append(k, v, None)
+            chosen = indices if indices is None else indices.to(device)
+            sides.append((stream._engine, query, stream._engine.selector.pick(query, chosen, 0)))
+    with torch.inference_mode():
+        check_append_seal_and_sketch(*(engine.store for engine, _, _ in sides))
+        check_scan_mark_and_select(*sides)
+        check_fetch_and_attend(
+            sides, 1e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps
+        )
+
+
+def check_append_seal_and_sketch(ours, theirs):
+    for name in ("window", "lengths", "counts"):
+        assert torch.equal(getattr(ours, name).cpu(), getattr(theirs, name)), name
+    layout = ours.layout
+    used = layout.value_scales_at + 2 * layout.page * layout.value_scales
+    for index in range(sealed_groups(LENGTH)):
+        a, b = ours.groups[0][index], theirs.groups[0][index]
+        assert torch.equal(a.pages[..., :used], b.pages[..., :used])
+        assert torch.equal(a.digest.cpu(), b.digest)
+
+
+def check_scan_mark_and_select(ours, theirs):
+    (_, _, a), (engine, _, b) = ours, theirs
+    if b.visible is not None:
+        assert torch.equal(a.visible.cpu()[..., :LENGTH], b.visible[..., :LENGTH])
+    else:
+        for token in range(DRAFT):
+            pages = sealed_groups(LENGTH - DRAFT + token + 1) * engine.store.layout.group_pages
+            scores = (x.scores.cpu()[:, :, token][..., [*range(pages), -1]] for x in (a, b))
+            torch.testing.assert_close(*scores, atol=0.02, rtol=1e-3)
+        b.scores.copy_(a.scores)  # so that select sees no difference in rounding
+        b.history.zero_()
+        b.coverage.zero_()
+        load_kernels("reference").select(engine.store, b)
+    for name in ("history", "chosen_counts", "called_counts", "sealed_counts"):
+        assert torch.equal(getattr(a, name).cpu(), getattr(b, name)), name
+    for name, counts in (("chosen", b.chosen_counts), ("called", b.called_counts)):
+        listed = torch.arange(getattr(b, name).shape[-1]) < counts[..., None]
+        assert torch.equal(getattr(a, name).cpu()[listed], getattr(b, name)[listed]), name
+    sealed = int(b.sealed_counts.max())
+    for name in ("weights", "nearness"):
+        values = (getattr(x, name).cpu()[..., :sealed] for x in (a, b))
+        torch.testing.assert_close(*values, atol=1e-6, rtol=1e-4)
+    torch.testing.assert_close(a.coverage.cpu(), b.coverage, atol=0, rtol=1e-4)
+
+
+def check_fetch_and_attend(sides, tolerance):
+    outputs = []
+    for engine, query, selection in sides:
+        store, pool = engine.store, engine.pool
+        pool.data.fill_(255)  # NaN, in every format's scales
+        store.kernels.resolve(pool, selection)
+        store.kernels.fetch(store, pool, selection)
+        for (_, head, slot), page in zip(
+            (pool.page_in >= 0).nonzero(), pool.page_in[pool.page_in >= 0], strict=True
+        ):
+            group, within = divmod(int(page), store.layout.group_pages)
+            stored = store.groups[0][group].pages[int(head), within]
+            assert torch.equal(pool.data[0, head, slot].cpu(), stored)
+        assert pool.counters[..., 2].all()  # some pages are read in place
+        out = torch.full_like(query.q.transpose(1, 2).contiguous(), torch.nan)
+        selection = replace(selection, partials=selection.partials.fill_(torch.nan))
+        store.kernels.attend(store, pool, query, selection, out)
+        outputs.append(out)
+    assert relative_error(*outputs) < tolerance

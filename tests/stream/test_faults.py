@@ -1,0 +1,242 @@
+"""Bad input is named, and a call that fails leaves the stream as it was."""
+
+import gc
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+from kvstream_torch import KVStream, _arena, _ram
+from kvstream_torch._backends import choose_backend
+from tests.helpers import (
+    FAST_BACKENDS,
+    SPARSE,
+    decode,
+    filled,
+    needs_gpu,
+    part,
+    random_qkv,
+    same_bits,
+)
+
+QKV = random_qkv(670)
+
+
+@pytest.fixture
+def stream():
+    """One token short of a seal. After the test, it must go on as an untouched one does."""
+    ours, untouched = (filled(QKV, 650, **SPARSE) for _ in range(2))
+    for each in (ours, untouched):
+        each(*part(QKV, 650, 655))
+    yield ours
+    assert ours.length == 655
+    assert ours.stats().coverage is not None
+    assert same_bits(decode(ours, QKV), decode(untouched, QKV))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("format", "int4"),
+        ("resident", 0),
+        ("resident", "lots"),
+        ("resident", True),
+        ("evict", "lru"),
+        ("half_life", float("nan")),
+        ("budget", 255),
+        ("selector", "best"),
+        ("stickiness", 0.5),
+        ("page", 24),
+        ("backend", "cuda"),
+        ("residents", 1),
+    ],
+)
+def test_a_wrong_option_is_named(name, value):
+    with pytest.raises(ValueError, match=name):
+        KVStream(2, 32, **{name: value})
+
+
+def test_options_may_be_written_as_people_type_them():
+    typed = KVStream(2, 32, format="Q4_0", resident="32K", evict="LRFU", budget="All", page="8")
+    assert repr(typed) == repr(KVStream(2, 32, format="q4", evict="lrfu", budget=None, page=8))
+    assert "resident=5008" in repr(KVStream(2, 32, resident=5000))
+
+
+def test_a_pool_below_the_budget_warns():
+    with pytest.warns(UserWarning, match="below the budget"):
+        KVStream(2, 32, resident=16)
+
+
+def test_backends_follow_the_device(monkeypatch):
+    assert choose_backend("auto", torch.device("cpu")) == "cpu"
+    assert choose_backend("auto", torch.device("cuda")) == "triton"
+    with pytest.warns(UserWarning, match="reference"):
+        assert choose_backend("auto", torch.device("mps")) == "reference"
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(ValueError, match="TRITON_INTERPRET"):
+        choose_backend("triton", torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("message", "spoil"),
+    [
+        ("q has shape", lambda q, k, v: {"q": q[..., :16]}),
+        ("q has 3 heads", lambda q, k, v: {"q": q[:, :3]}),
+        ("q has dtype", lambda q, k, v: {"q": q.half()}),
+        ("q is on device", lambda q, k, v: {"q": q.to("meta")}),
+        ("k has shape", lambda q, k, v: {"k": k[0]}),
+        ("k must be a tensor", lambda q, k, v: {"k": k.numpy()}),
+        ("v has shape", lambda q, k, v: {"v": v[:, :, :1]}),
+        ("k has dtype", lambda q, k, v: {"q": q.half(), "k": k.half(), "v": v.half()}),
+        ("k has batch", lambda q, k, v: {"k": k[[0, 0]], "v": v[[0, 0]]}),
+        ("mask has shape", lambda q, k, v: {"mask": torch.ones(1, 657).bool()}),
+        ("mask has dtype", lambda q, k, v: {"mask": torch.zeros(1, 2)}),
+        ("scale", lambda q, k, v: {"scale": float("nan")}),
+        ("sinks", lambda q, k, v: {"sinks": torch.zeros(3)}),
+        ("selector=None", lambda q, k, v: {"indices": torch.zeros(1, 2, 1).int()}),
+    ],
+)
+def test_a_wrong_input_is_named(stream, message, spoil):
+    step = part(QKV, 655, 657)
+    with pytest.raises(ValueError, match=message):
+        stream(**dict(zip("qkv", step, strict=True)) | spoil(*step))
+
+
+def test_wrong_lengths_and_rows_are_named(stream):
+    for call, value in ((stream.truncate, 656), (stream.truncate, -1), (stream.reorder, [1])):
+        with pytest.raises(ValueError, match=r"length|rows"):
+            call(value)
+    with pytest.raises(TypeError, match=r"cache\.save"):
+        pickle.dumps(stream)
+
+
+@pytest.mark.parametrize("index", [-2, 301, 2**40])
+def test_an_index_out_of_range_is_refused(index):
+    stream = filled(QKV, 300, selector=None)
+    with pytest.raises(ValueError, match="out of range"):
+        stream(*part(QKV, 300, 301), indices=torch.tensor([[[0, index]]]))
+    assert stream.length == 300
+
+
+@needs_gpu
+@pytest.mark.gpu
+def test_on_a_gpu_an_index_out_of_range_is_reported_later():
+    qkv = random_qkv(301, backend="triton")
+    stream = filled(qkv, 300, selector=None)
+    out = stream(*part(qkv, 300), indices=torch.tensor([[[0, 2**40]]]).cuda())
+    assert out.isfinite().all()
+    with pytest.raises(ValueError, match="out of range"):
+        stream.stats()
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_a_hook_that_raises(stream, error):
+    def fail(selected):
+        raise error
+
+    before = stream.stats()
+    with stream.register_select_hook(fail), pytest.raises(error):
+        stream(*random_qkv(3))
+    assert stream.stats() == before
+
+
+@pytest.mark.parametrize("kernel", ["scan", "select", "resolve", "fetch", "attend", "seal"])
+def test_an_interruption_at_any_kernel(stream, kernel):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    store = stream._engine.store
+    kernels, store.kernels = store.kernels, replace(store.kernels, **{kernel: interrupt})
+    with pytest.raises(KeyboardInterrupt):
+        stream(*random_qkv(300 if kernel == "seal" else 3))
+    store.kernels = kernels
+
+
+def test_ram_that_cannot_be_allocated(stream, monkeypatch):
+    huge, empty = torch.zeros(1, 2, 1, 32).expand(-1, -1, 300_000, -1), torch.empty
+
+    def no_large_tensors(*size, **options):
+        if isinstance(size[0], int) and size[0] > 2**20:
+            raise RuntimeError("can't allocate memory")
+        return empty(*size, **options)
+
+    for owner, name, value in (
+        (_ram, "available_ram", lambda: 2**20),
+        (torch, "empty", no_large_tensors),
+    ):
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, value)
+            with pytest.raises(MemoryError, match="q4"):
+                stream.append(huge, huge)
+
+
+def test_ram_that_cannot_be_pinned_is_said_once(monkeypatch, recwarn):
+    empty, start = torch.empty, _arena.Arena.__init__
+
+    def cannot_pin(*size, pin_memory=False, **options):
+        if pin_memory:
+            raise RuntimeError("CUDA error: out of memory")
+        return empty(*size, **options)
+
+    def wanting_to_pin(arena, *args):
+        start(arena, *args)
+        arena.pinned = True
+
+    backend = "triton" if torch.cuda.is_available() else "cpu"
+    qkv = random_qkv(610, backend=backend)
+    expected = decode(filled(qkv, 600), qkv)
+    monkeypatch.setattr(torch, "empty", cannot_pin)
+    monkeypatch.setattr(_arena.Arena, "__init__", wanting_to_pin)
+    _arena._warn_unpinned.cache_clear()
+    for _ in range(2):
+        torch.testing.assert_close(decode(filled(qkv, 600), qkv), expected)
+    assert sum("pinned" in str(warning.message) for warning in recwarn) == 1
+
+
+@pytest.mark.parametrize("backend", [*FAST_BACKENDS, "reference"])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("options", [{"evict": "forecast"}, {"format": "q4", "selector": "minmax"}])
+def test_nan_and_infinity_stay_in_their_own_sequence(backend, poison, options):
+    qkv = random_qkv(604, batch=2, backend=backend)
+    options = SPARSE | options | {"backend": backend}
+    expected = decode(KVStream(2, 32, **options), qkv, [600, 1, 3])
+    for spoiled in range(3):
+        inputs = [tensor.clone() for tensor in qkv]
+        inputs[spoiled][0, :, 1::50, ::3] = poison
+        stream = KVStream(2, 32, **options)
+        assert same_bits(decode(stream, inputs, [600, 1, 3])[1], expected[1])
+        stream._engine.pool.check()
+
+
+def test_a_dropped_stream_frees_its_memory_without_the_collector():
+    stream = filled(QKV, 650)
+    decode(stream, QKV)
+    held = [weakref.ref(x) for x in (stream._engine.pool.data, *stream._engine.store.arena.chunks)]
+    gc.disable()
+    try:
+        del stream
+        assert not any(reference() is not None for reference in held)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("backend", FAST_BACKENDS)
+def test_streams_in_two_threads(backend):
+    inputs = [random_qkv(900, backend=backend) for _ in range(2)]
+
+    def play(qkv):
+        return decode(filled(qkv, 600, **SPARSE), qkv)
+
+    with ThreadPoolExecutor(2) as threads:
+        together = list(threads.map(play, inputs))
+    assert all(map(same_bits, together, map(play, inputs)))
+
+
+def test_backward_is_refused():
+    with torch.enable_grad():
+        out = KVStream(2, 32)(*(tensor.requires_grad_() for tensor in random_qkv(3)))
+        with pytest.raises(RuntimeError, match="inference"):
+            out.sum().backward()

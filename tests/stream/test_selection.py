@@ -1,0 +1,85 @@
+import pytest
+import torch
+
+from kvstream_torch import KVStream
+from tests.helpers import (
+    BACKENDS,
+    FAST_BACKENDS,
+    decode,
+    dense_attention,
+    filled,
+    part,
+    random_qkv,
+    relative_error,
+    same_bits,
+)
+
+
+@pytest.mark.parametrize("backend", FAST_BACKENDS)
+@pytest.mark.parametrize("selector", ["sketch", "minmax"])
+@pytest.mark.parametrize("generated", [False, True])
+def test_a_key_that_matters_is_found_whether_prefilled_or_generated(backend, selector, generated):
+    q, k, v = qkv = random_qkv(1500, members=1, dim=64, backend=backend)
+    k[:, :, 400] = 2.5 * q[:, :, -1]
+    stream = filled(qkv, 100 if generated else 1499, budget=256, selector=selector)
+    out = decode(stream, qkv)[:, :, -1:]
+    assert relative_error(out, dense_attention(q[:, :, -1:], k, v)) < 0.03
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_tied_scores_keep_the_first_tokens_and_the_budget(backend):
+    q, k, v = random_qkv(465, heads=1, backend=backend)
+    k.zero_(), v.zero_()
+    v[:, :, :16] = 1
+    out = decode(filled((q, k, v), 464, budget=256, backend=backend), (q, k, v))
+    attended = 16 + 65 + 10 * 16  # the first, the recent, and the pages that fit
+    torch.testing.assert_close(out, torch.full_like(out, 16 / attended))
+
+
+@pytest.mark.parametrize("backend", FAST_BACKENDS)
+def test_each_query_of_a_draft_gives_what_it_gives_alone(backend):
+    qkv = random_qkv(760, backend=backend)
+    alone, drafted = (decode(filled(qkv, 600, budget=256), qkv, size) for size in (1, 16))
+    assert same_bits(alone, drafted)
+
+
+def drifting(tokens):
+    """Queries that change slowly, as a real model's do."""
+    q, k, v = random_qkv(tokens, dim=64)
+    for position in range(1, tokens):
+        q[:, :, position] = 0.9 * q[:, :, position - 1] + 0.436 * q[:, :, position]
+    return 2 * q, k, v
+
+
+def test_stickiness_and_forecast_each_cut_misses():
+    qkv, misses = drifting(4300), []
+    for stickiness, evict in ((1, "clock"), (4, "clock"), (4, "forecast")):
+        stream = filled(qkv, 4000, budget=512, resident=1024, stickiness=stickiness, evict=evict)
+        decode(stream, qkv)
+        misses.append(stream.stats().misses)
+    assert misses[0] > 1.5 * misses[1] > 1.5 * misses[2]
+
+
+def test_coverage_estimates_the_share_of_attention():
+    qkv, shares = random_qkv(2010, dim=64), []
+    for budget in (256, 1024, 4096):
+        stream = filled(qkv, 2000, budget=budget)
+        decode(stream, qkv)
+        shares.append(stream.stats().coverage)
+    assert shares == pytest.approx([256 / 2005, 1024 / 2005, 1], abs=0.07)  # attention is flat
+
+
+@pytest.mark.parametrize("backend", FAST_BACKENDS)
+def test_padding_is_as_if_absent(backend):
+    qkv = random_qkv(700, batch=3, backend=backend)
+    mask = torch.ones(3, 700, dtype=torch.bool, device=qkv[0].device)
+    mask[1, :137] = mask[1, 300:310] = mask[1, 650] = mask[2] = False
+    for tensor in qkv:
+        tensor.masked_fill_(~mask[:, None, :, None], torch.nan)
+    stream, alone = (KVStream(2, 32, budget=256) for _ in range(2))
+    for start, end in [(0, 200), (200, 600), *((i, i + 4) for i in range(600, 700, 4))]:
+        out, real = stream(*part(qkv, start, end), mask=mask[:, start:end]), mask[1, start:end]
+        expected = alone(*(tensor[1:2, :, real] for tensor in part(qkv, start, end)))
+        assert same_bits(out[1:2, :, real], expected)
+        assert out.isfinite().all() and not out[2].any()
+    assert stream.length == 700
