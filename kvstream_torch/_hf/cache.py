@@ -122,6 +122,18 @@ class StreamingCache(Cache):
         return super().update_recurrent_state(recurrent_states, layer_idx, *args, **kwargs)
 
     @torch.compiler.disable
+    def update_conv_state(
+        self, conv_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._passes.recurred.add(layer_idx)
+        return super().update_conv_state(conv_states, layer_idx, *args, **kwargs)
+
+    @torch.compiler.disable
+    def increase_count(self, layer_idx: int, *args: Any, **kwargs: Any) -> None:
+        self._passes.recurred.add(layer_idx)  # a convolution's state is changing in place
+        super().increase_count(layer_idx, *args, **kwargs)
+
+    @torch.compiler.disable
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         self._begin_pass()  # a model makes its masks before its first layer runs
         return super().get_mask_sizes(query_length, layer_idx)
@@ -161,7 +173,8 @@ class StreamingCache(Cache):
         recurrent = {
             index
             for index, layer in enumerate(self.layers)
-            if any(getattr(layer, "is_recurrent_states_initialized", {}).values())
+            for kind in ("recurrent", "conv")
+            if any(getattr(layer, f"is_{kind}_states_initialized", {}).values())
         }
         return bool(recurrent - recurred) or (bool(self.streams) and not self._passes.advanced)
 

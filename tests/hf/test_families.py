@@ -89,7 +89,7 @@ def test_a_models_own_indexer_replaces_the_sketch(family):
             "latent",
         ),
         ("bloom", {"head_dim": ...}, "ALiBi"),
-        ("falcon", {"head_dim": ...}, "attention interface"),
+        ("falcon", {"head_dim": ..., "alibi": True}, "ALiBi"),
         ("gpt2", {"add_cross_attention": True}, "cross-attention"),
     ],
 )

@@ -55,15 +55,14 @@ def test_each_beams_score_is_what_its_tokens_earn_alone():
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 @pytest.mark.parametrize("drafter", ["assistant", "lookup"])
 def test_speculative_decoding_gives_the_greedy_tokens(family, drafter):
-    model, ids = tiny(family), prompt(580)
+    model, ids = tiny(family), prompt(230)  # the first draft is part of the dense prefill
     drafts = {"prompt_lookup_num_tokens": 5}
     if drafter == "assistant":
         drafts = {"assistant_model": build("llama", seed=1, num_hidden_layers=1)}
-    plain, drafting = sparse(model), sparse(model)
-    for cache in (plain, drafting):  # or the first draft would be part of the dense prefill
-        logits(model, cache, ids[:, :-1], 579)
-    expected = generate(model, plain, ids, tokens=24)
-    assert torch.equal(generate(model, drafting, ids, tokens=24, **drafts), expected)
+    plain, drafting = (sparse(model, format="fp16", resident=176) for _ in range(2))
+    expected = generate(model, plain, ids, tokens=120)
+    assert torch.equal(generate(model, drafting, ids, tokens=120, **drafts), expected)
+    assert drafting.stats().coverage < 1
     assert any(stream._events["rollback"] for stream in drafting.streams.values())
 
 
