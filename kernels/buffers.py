@@ -5,11 +5,29 @@ unless a comment says otherwise.
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cached_property
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from .layout import Layout
+
+
+class _Views(dict[Any, Any]):
+    def __deepcopy__(self, memo: object) -> "_Views":
+        return _Views()
+
+
+class Buffers:
+    @cached_property
+    def views(self) -> dict[Any, Any]:
+        """What a backend has derived from the tensors. It empties when one is replaced."""
+        return _Views()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if type(value) is not int and value is not vars(self).get(name):
+            self.views.clear()
+        vars(self)[name] = value
 
 
 class SealedGroup(Protocol):
@@ -23,7 +41,7 @@ class SealedGroup(Protocol):
 
 
 @dataclass(eq=False)
-class StoreBuffers:
+class StoreBuffers(Buffers):
     layout: Layout
     window: Tensor  # input dtype [B, H, 2, WINDOW, width]: raw keys and values
     lengths: Tensor  # int32 [B, H]: positions so far; a copy for each program that advances it
@@ -43,7 +61,7 @@ class Query:
 
 
 @dataclass(eq=False)
-class Selection:
+class Selection(Buffers):
     """What T queries attend to. It stays valid until the next call on the same stream."""
 
     budget: int  # cells; 0 for no limit
@@ -66,7 +84,7 @@ class Selection:
 
 
 @dataclass(eq=False)
-class PoolBuffers:
+class PoolBuffers(Buffers):
     policy: int
     growth: float  # lrfu: the gain's factor per call
     data: Tensor  # uint8 [B, H, slots, page_bytes]

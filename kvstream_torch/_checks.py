@@ -92,6 +92,8 @@ def check_sinks(sinks: Tensor, q: Tensor) -> None:
 def _check_tensor(name: str, value: object, dims: int, shape: str) -> None:
     if not isinstance(value, Tensor):
         raise ValueError(f"{name} must be a tensor, not {type(value).__name__}")
+    if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # kernels need an address
+        raise ValueError(f"{name} is a {type(value).__name__}; pass the plain tensor that it wraps")
     if value.dim() != dims:
         raise ValueError(f"{name} has shape {list(value.shape)}; it must be {shape}")
 

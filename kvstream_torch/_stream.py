@@ -2,8 +2,7 @@
 
 import warnings
 from collections import Counter, OrderedDict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import asdict
 from typing import Any
@@ -16,6 +15,7 @@ from . import _checks
 from ._engine import Engine, Hook
 from ._options import Options, parse_number, parse_size
 from ._stats import Stats
+from ._tensors import working_on
 from .kernels.buffers import Query
 
 _MAX_HEAD_DIM = 512
@@ -49,6 +49,7 @@ class KVStream(torch.nn.Module):
         """Positions so far, padding included."""
         return self._engine.length if self._engine else 0
 
+    @torch.compiler.disable
     def forward(
         self,
         q: Tensor,
@@ -68,7 +69,6 @@ class KVStream(torch.nn.Module):
         """
         return self._attend(q, (k, v), scale, mask, indices, softcap, sinks, reader=None)
 
-    @torch.compiler.disable
     def _attend(
         self,
         q: Tensor,
@@ -88,9 +88,9 @@ class KVStream(torch.nn.Module):
         _checks.check_indices(indices, q, self._options.selector is None, length)
         if sinks is not None:
             _checks.check_sinks(sinks, q)
-            sinks = sinks.detach().contiguous()
+            sinks = sinks.contiguous()
         query = Query(
-            q=q.detach(),
+            q=q,
             scale=self._head_dim**-0.5
             if scale is None
             else parse_number("scale", scale, -1e9, 1e9),
@@ -99,9 +99,8 @@ class KVStream(torch.nn.Module):
         )
         out = q.new_empty(q.shape[0], q.shape[2], q.shape[1], q.shape[3])
         if k.shape[2]:
-            with self._bound(k) as engine:
-                hooks = self._select_hooks.values()
-                engine.step(query, (k.detach(), v.detach()), mask, indices, hooks, reader or 0, out)
+            hooks = self._select_hooks.values()
+            self._run(k, Engine.step, query, kv, mask, indices, hooks, reader or 0, out)
         if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
             out = _NoBackward.apply(out, q, k, v)
         return out.transpose(1, 2)
@@ -111,8 +110,7 @@ class KVStream(torch.nn.Module):
         """Stores k and v without attending."""
         mask = self._check_input(k, v, mask)
         if k.shape[2]:
-            with self._bound(k) as engine:
-                engine.append(k.detach(), v.detach(), mask)
+            self._run(k, Engine.append, k, v, mask)
 
     def reserve(self, tokens: int) -> None:
         """Grows every buffer to hold this many positions; an empty stream does so on first use."""
@@ -190,28 +188,16 @@ class KVStream(torch.nn.Module):
         _checks.check_kv(k, v, self._kv_heads, self._head_dim, held)
         return _checks.checked_mask(mask, k)
 
-    @contextmanager
-    def _bound(self, k: Tensor) -> Iterator[Engine]:
-        """The engine. A first call makes it, and keeps it only if the call succeeds."""
+    def _run(self, k: Tensor, method: Callable[..., None], *args: Any) -> None:
+        """A first call makes the engine, and keeps it only if the call succeeds."""
         with working_on(k.device):
             if self._engine:
-                yield self._engine
-                return
+                return method(self._engine, *args)
             shape = (len(k), self._kv_heads, self._head_dim)
             engine = Engine(self._options, shape, k.dtype, k.device)
             engine.reserve(self._reserved)
-            yield engine
+            method(engine, *args)
             self._engine = engine
-
-
-@contextmanager
-def working_on(device: torch.device) -> Iterator[None]:
-    """Launches go to the layer's own GPU, and the caller's grad mode and autocast do not apply."""
-    on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-    casting = device.type != "meta" and torch.is_autocast_enabled(device.type)
-    uncast = torch.autocast(device.type, enabled=False) if casting else nullcontext()
-    with on_device, uncast, torch.inference_mode():
-        yield
 
 
 class _NoBackward(torch.autograd.Function):

@@ -1,5 +1,8 @@
 """Small helpers for the objects that own buffers."""
 
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -25,6 +28,23 @@ def reordered(tensor: Tensor, rows: Tensor) -> Tensor:
 def tensor_bytes(*values: object) -> int:
     """The size of the distinct tensors among the values."""
     return sum({id(value): value.nbytes for value in values if isinstance(value, Tensor)}.values())
+
+
+def working_on(device: torch.device) -> AbstractContextManager[Any]:
+    """Launches go to the layer's own GPU, and the caller's grad mode and autocast do not apply."""
+    kind = device.type
+    elsewhere = kind == "cuda" and device.index != torch.cuda.current_device()
+    casting = kind != "meta" and torch.is_autocast_enabled(kind)
+    if not elsewhere and not casting:
+        ready = torch.is_inference_mode_enabled() and not torch.is_grad_enabled()
+        return nullcontext() if ready else torch.inference_mode()
+    stack = ExitStack()
+    stack.enter_context(torch.inference_mode())
+    if elsewhere:
+        stack.enter_context(torch.cuda.device(device))
+    if casting:
+        stack.enter_context(torch.autocast(kind, enabled=False))
+    return stack
 
 
 def synchronize(device: torch.device) -> None:

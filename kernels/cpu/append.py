@@ -2,37 +2,40 @@ import numpy as np
 from torch import Tensor
 
 from ..buffers import StoreBuffers
-from ..layout import FIRST, FULL, GROUP, Layout
-from .cells import Cells, as_bytes, cells_of, sealed_groups, window_address
-from .compile import kernel
+from ..layout import FIRST, FP32, FULL, GROUP, Layout
+from .cells import Cells, Rows, cells_of, row_address, rows_of, sealed_groups, window_address
+from .compile import inline, step_kernel
 from .seal import seal_group
 from .simd import memory
 from .sketch import sketch_group
 from .vector_math import Array
 
+_ALL_REAL = np.empty((0, 0), np.bool_)
+
 
 def append(store: StoreBuffers, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
-    real = np.ones((k.shape[0], k.shape[2]), bool) if mask is None else mask.contiguous().numpy()
-    keys, values = as_bytes(k.contiguous()), as_bytes(v.contiguous())
-    if not _append(store.layout, cells_of(store), store.capacity, keys, values, real):
+    real = _ALL_REAL if mask is None else mask.contiguous().numpy()
+    new = rows_of(k), rows_of(v), k.shape[2], real
+    if not _append(store.layout, cells_of(store), store.capacity, *new):
         store.faults.fill_(FULL)
 
 
-@kernel
-def _append(layout: Layout, cells: Cells, capacity: int, k: Array, v: Array, real: Array) -> bool:
-    batch, heads, tokens, head_bytes = k.shape
+@step_kernel
+def _append(
+    layout: Layout, cells: Cells, capacity: int, k: Rows, v: Rows, tokens: int, mask: Array
+) -> bool:
+    batch, heads = cells.lengths.shape
     length = cells.lengths[0, 0]
     if length + tokens > capacity:
         return False
     for row in range(batch):
         for token in range(tokens):
-            cell = cells.counts[row, length + token]
-            cells.counts[row, length + token + 1] = cell + real[row, token]
-            for head in range(heads if real[row, token] else 0):
-                key = memory(window_address(cells, row, head, 0, cell), np.uint8)
-                value = memory(window_address(cells, row, head, 1, cell), np.uint8)
-                for at in range(head_bytes):
-                    key[at], value[at] = k[row, head, token, at], v[row, head, token, at]
+            cell, real = cells.counts[row, length + token], not mask.size or mask[row, token]
+            cells.counts[row, length + token + 1] = cell + real
+            for head in range(heads if real else 0):
+                for part, rows in enumerate((k, v)):
+                    target = window_address(cells, row, head, part, cell)
+                    _copy_row(rows, row_address(rows, row, head, token), target, layout.head_dim)
         group = sealed_groups(cells.counts[row, length])
         due = sealed_groups(cells.counts[row, length + tokens]) > group
         for head in range(heads):
@@ -46,3 +49,13 @@ def _append(layout: Layout, cells: Cells, capacity: int, k: Array, v: Array, rea
                 )
                 sketch_group(layout, cells.table, row, head, group)
     return True
+
+
+@inline
+def _copy_row(rows: Rows, source: int, target: int, head_dim: int) -> None:
+    for channel in range(head_dim):
+        at = channel * rows.channel_stride
+        if rows.codec == FP32:
+            memory(target, np.int32)[channel] = memory(source, np.int32)[at]
+        else:
+            memory(target, np.int16)[channel] = memory(source, np.int16)[at]

@@ -1,6 +1,6 @@
 """Attention over the pool. Cells are decoded 16 at a time, into a tile that stays in L1."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,8 @@ from ..reference.codec import cast
 from .cells import (
     HEAD_BLOCK,
     Cells,
+    Rows,
+    as_array,
     cells_of,
     digest_address,
     load_queries,
@@ -20,18 +22,20 @@ from .cells import (
     queries_of,
     query_cells,
     sealed_groups,
+    viewing,
     window_address,
     window_cell,
 )
 from .codec import decode_key, decode_raw, decode_value
 from .compile import helper, inline, threaded_kernel
 from .dot import add_values, key_logits
-from .select import marks_of
+from .fetch import slots_of
 from .simd import (
     LANES,
     keep_loops_rolled,
     largest,
     load,
+    memory,
     multiply_add,
     prefetch,
     splat,
@@ -64,14 +68,20 @@ class _Softmax(NamedTuple):
     masses: Array  # [heads, LANES]
 
 
+@viewing
+def _arrays_of(selection: Selection) -> Any:
+    tensors = selection.partials, selection.chosen, selection.chosen_counts, selection.visible
+    return list(map(as_array, tensors))
+
+
 def attend(
     buffers: StoreBuffers, pool: PoolBuffers, query: Query, selection: Selection, out: Tensor
 ) -> None:
-    chosen = selection.chosen.numpy(), selection.chosen_counts.numpy(), marks_of(selection)
-    pages = _Pages(*chosen, pool.data.numpy(), pool.slot_of.numpy())
+    partials, *chosen = _arrays_of(selection)
+    pages = _Pages(*chosen, *slots_of(pool))
     sinks = _NO_SINKS if query.sinks is None else (query.sinks.float() * LOG2_E).numpy()
     exact = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
-    results = selection.partials.numpy(), exact.numpy()
+    results = partials, exact.data_ptr()
     _attend(buffers.layout, cells_of(buffers), pages, *queries_of(query), sinks, *results)
     if exact is not out:
         out.copy_(cast(exact, out.dtype))
@@ -83,12 +93,12 @@ def _attend(
     layout: Layout,
     cells: Cells,
     pages: _Pages,
-    q: Array,
+    q: Rows,
     scale: float,
     softcap: float,
     sinks: Array,
     partials: Array,
-    out: Array,
+    out: int,
 ) -> None:
     for thread in prange(threads):
         _attend_share(np.int64(thread), threads, layout, cells, pages, q, scale, softcap, partials)
@@ -108,7 +118,7 @@ def _attend_share(
     layout: Layout,
     cells: Cells,
     pages: _Pages,
-    q: Array,
+    q: Rows,
     scale: float,
     softcap: float,
     partials: Array,
@@ -130,7 +140,7 @@ def _attend_share(
     for row, head, token in np.ndindex(batch, heads, tokens):
         count = pages.chosen_counts[row, head, token]
         splits = _page_splits(layout, count, partials)
-        load_queries(q, scale, row, head * members, token, members, softmax.q)
+        load_queries(q, scale, row, head * members, token, (members, layout.head_dim), softmax.q)
         for split in range((thread - task) % threads, splits + 1, threads):
             softmax.sums.fill(0)
             softmax.masses.fill(0)
@@ -247,7 +257,8 @@ def _add_tile(softmax: _Softmax, count: int, softcap: float) -> int:
 
 
 @helper
-def _merge(layout: Layout, counts: Array, sinks: Array, partials: Array, out: Array) -> None:
+def _merge(layout: Layout, counts: Array, sinks: Array, partials: Array, out: int) -> None:
+    """`out` is the address of float32 [B, T, H * G, head_dim]."""
     batch, heads, tokens, _, members, _ = partials.shape
     width = layout.width
     sums = np.empty(width, np.float32)
@@ -266,5 +277,6 @@ def _merge(layout: Layout, counts: Array, sinks: Array, partials: Array, out: Ar
                 store(
                     sums, at, multiply_add(load(parts, (split, member, at)), share, load(sums, at))
                 )
+        first = (((row * tokens + token) * heads + head) * members + member) * layout.head_dim
         for at in range(layout.head_dim):
-            out[row, token, head * members + member, at] = sums[at] / mass
+            memory(out, np.float32)[first + at] = sums[at] / mass

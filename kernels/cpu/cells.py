@@ -1,19 +1,23 @@
 """The store as the CPU kernels see it."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .. import layout as geometry
-from ..buffers import Query, StoreBuffers
+from ..buffers import Buffers, Query, StoreBuffers
 from ..layout import BF16, FIRST, FP16, FP32, LOG2_E, Layout
 from .compile import inline
+from .simd import from_half, memory, view
 from .vector_math import Array
 
 HEAD_BLOCK = 4  # query heads that share each load of a key or a value
 CODECS = {torch.float32: FP32, torch.float16: FP16, torch.bfloat16: BF16}
+
+_View = TypeVar("_View")
 
 sealed_groups = inline(geometry.sealed_groups)
 window_row = inline(geometry.window_row)
@@ -27,14 +31,39 @@ class Cells(NamedTuple):
     table: Array
 
 
-def cells_of(store: StoreBuffers) -> Cells:
-    return Cells(
-        as_bytes(store.window),
-        CODECS[store.window.dtype],
-        store.lengths.numpy(),
-        store.counts.numpy(),
-        store.table.numpy(),
-    )
+class Rows(NamedTuple):
+    """One of a call's q, k and v: [B, heads, T, head_dim]."""
+
+    address: int
+    row_stride: int  # in values; a parallel loop cannot take a nested tuple
+    head_stride: int
+    token_stride: int
+    channel_stride: int
+    codec: int
+    value_bytes: int
+
+
+def viewing(build: Callable[[Any], _View]) -> Callable[[Any], _View]:
+    """Builds once for each set of buffers. With cold caches, a step would otherwise spend longer
+    on making arrays than in most of its kernels."""
+
+    def view_of(buffers: Buffers) -> _View:
+        if build not in buffers.views:
+            buffers.views[build] = build(buffers)
+        view: _View = buffers.views[build]
+        return view
+
+    return view_of
+
+
+def arrays_of(kind: Any) -> Callable[[Any], Any]:
+    """Gives `kind`, a named tuple, filled with the buffers of its fields' names."""
+    return viewing(lambda buffers: kind(*(as_array(getattr(buffers, n)) for n in kind._fields)))
+
+
+def as_array(tensor: Tensor | None) -> Array:
+    """None is `visible`, when the caller has marked nothing."""
+    return np.empty((0, 0, 0), np.uint8) if tensor is None else tensor.numpy()
 
 
 def as_bytes(tensor: Tensor) -> Array:
@@ -42,19 +71,44 @@ def as_bytes(tensor: Tensor) -> Array:
     return tensor.view(torch.uint8).numpy()
 
 
-def queries_of(query: Query) -> tuple[Array, float, float]:
-    """q as float32, with the scale and cap that give logits in base 2."""
-    return query.q.float().contiguous().numpy(), query.scale * LOG2_E, query.softcap * LOG2_E
+@viewing
+def cells_of(store: StoreBuffers) -> Cells:
+    arrays = (tensor.numpy() for tensor in (store.lengths, store.counts, store.table))
+    return Cells(as_bytes(store.window), CODECS[store.window.dtype], *arrays)
+
+
+def rows_of(tensor: Tensor) -> Rows:
+    dtype = tensor.dtype
+    return Rows._make((tensor.data_ptr(), *tensor.stride(), CODECS[dtype], dtype.itemsize))
+
+
+def queries_of(query: Query) -> tuple[Rows, float, float]:
+    """With the scale and cap that give logits in base 2."""
+    return rows_of(query.q), query.scale * LOG2_E, query.softcap * LOG2_E
+
+
+@inline
+def row_address(rows: Rows, row: int, head: int, token: int) -> int:
+    offset = row * rows.row_stride + head * rows.head_stride + token * rows.token_stride
+    return rows.address + offset * rows.value_bytes
 
 
 @inline
 def load_queries(
-    q: Array, scale: float, row: int, first: int, token: int, heads: int, out: Array
+    q: Rows, scale: float, row: int, first: int, token: int, shape: tuple[int, int], out: Array
 ) -> None:
-    """Scales a KV head's queries into `out`, whose padding stays zero."""
-    for head in range(heads):
-        for channel in range(q.shape[3]):
-            out[head, channel] = q[row, first + head, token, channel] * np.float32(scale)
+    """Scales a KV head's queries, [heads, head_dim], into `out`, whose padding stays zero."""
+    for head in range(shape[0]):
+        address = row_address(q, row, first + head, token)
+        for channel in range(shape[1]):
+            at = channel * q.channel_stride
+            if q.codec == FP32:
+                value = memory(address, np.float32)[at]
+            elif q.codec == FP16:
+                value = from_half(memory(address, np.uint16)[at])
+            else:
+                value = view(np.uint32(memory(address, np.uint16)[at] << 16), np.float32)
+            out[head, channel] = value * np.float32(scale)
 
 
 @inline

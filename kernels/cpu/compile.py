@@ -4,7 +4,6 @@ import sys
 import threading
 import zlib
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -29,19 +28,34 @@ def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
     return compiled
 
 
+def step_kernel(function: Callable[..., Any], parallel: bool = False) -> Callable[..., Any]:
+    """An entry point whose arguments always have the same types, and so are typed only once."""
+    compiled, entry = kernel(function, parallel), None
+
+    def launch(*args: Any) -> Any:
+        nonlocal entry
+        entry = entry or compiled.compile(tuple(map(numba.typeof, args)))
+        return entry(*args)
+
+    return launch
+
+
 def threaded_kernel(function: Callable[..., Any]) -> Callable[..., None]:
-    """An entry point whose first argument, supplied here, is the number of threads."""
-    compiled = kernel(function, parallel=True)
+    """A step kernel whose first argument, supplied here, is the number of threads."""
+    import torch
+
+    compiled = step_kernel(function, parallel=True)
 
     def launch(*args: Any) -> None:
-        import torch
-
-        with _launch_guard():
-            threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-            if getattr(_this_thread, "threads", 0) != threads:
-                numba.set_num_threads(threads)
-                _this_thread.threads = threads
-            compiled(threads, *args)
+        lock, wanted = _launch_lock(), torch.get_num_threads()
+        if _this_thread.wanted != wanted:
+            _this_thread.threads = min(wanted, numba.config.NUMBA_NUM_THREADS)
+            numba.set_num_threads(_this_thread.threads)
+            _this_thread.wanted = wanted
+        if not lock:
+            return compiled(_this_thread.threads, *args)
+        with lock:
+            return compiled(_this_thread.threads, *args)
 
     return launch
 
@@ -56,18 +70,22 @@ def inline(function: Callable[..., Any]) -> Any:
     return numba.njit(function, no_cpython_wrapper=True, forceinline=True, _nrt=False, **_OPTIONS)
 
 
-_this_thread = threading.local()
+class _ThisThread(threading.local):
+    wanted = threads = 0
+
+
+_this_thread = _ThisThread()
 
 
 @cache
-def _launch_guard() -> AbstractContextManager[Any]:
+def _launch_lock() -> "threading.Lock | None":
     import torch
 
     threads = torch.get_num_threads()
     numba.get_num_threads()  # starts numba's threads, which resets the OpenMP count torch uses
     torch.set_num_threads(threads)
     # Without OpenMP or TBB, numba aborts on launches from two threads at once.
-    return threading.Lock() if numba.threading_layer() == "workqueue" else nullcontext()
+    return threading.Lock() if numba.threading_layer() == "workqueue" else None
 
 
 @cache
@@ -78,7 +96,7 @@ def _say(message: str) -> None:
 class _Announcer(event.Listener):
     def on_start(self, started: Any) -> None:
         if started.data["dispatcher"].py_func.__qualname__.endswith(f"_{_VERSION:08x}"):
-            _say("compiling CPU kernels; this takes up to a minute, once, and is cached on disk")
+            _say("compiling CPU kernels; this takes about a minute, once, and is cached on disk")
 
     def on_end(self, ended: Any) -> None:
         """Nothing to add."""

@@ -3,17 +3,17 @@ from numba import prange
 
 from ..buffers import PoolBuffers, Selection, StoreBuffers
 from ..layout import Layout
-from .cells import page_address
+from .cells import cells_of, page_address, viewing
 from .compile import helper, threaded_kernel
 from .simd import memory
 from .vector_math import Array
 
+slots_of = viewing(lambda pool: (pool.data.numpy(), pool.slot_of.numpy()))
+_misses_of = viewing(lambda selection: (selection.missed.numpy(), selection.missed_counts.numpy()))
+
 
 def fetch(store: StoreBuffers, pool: PoolBuffers, selection: Selection) -> None:
-    counts = selection.missed_counts.numpy()
-    if counts.any():
-        places = store.table.numpy(), pool.data.numpy(), pool.slot_of.numpy()
-        _fetch(store.layout, *places, selection.missed.numpy(), counts)
+    _fetch(store.layout, cells_of(store).table, *slots_of(pool), *_misses_of(selection))
 
 
 @threaded_kernel

@@ -5,6 +5,7 @@ from numba import prange
 
 from ..buffers import PoolBuffers, Selection
 from ..policy import CLOCK, FORECAST_KEEP, LOOKUPS, LRFU, MISSES, OVERFLOWS
+from .cells import arrays_of
 from .compile import helper, threaded_kernel
 from .eviction import (
     empty_tree,
@@ -38,10 +39,11 @@ class _Call(NamedTuple):
     missed_counts: Array
 
 
+_pools_of, _call_of = arrays_of(_Pools), arrays_of(_Call)
+
+
 def resolve(pool: PoolBuffers, selection: Selection) -> None:
-    pools = _Pools(*(getattr(pool, name).numpy() for name in _Pools._fields))
-    call = _Call(*(getattr(selection, name).numpy() for name in _Call._fields))
-    _resolve(pools, call, pool.policy, pool.growth)
+    _resolve(_pools_of(pool), _call_of(selection), pool.policy, pool.growth)
 
 
 @threaded_kernel

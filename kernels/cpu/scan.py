@@ -8,12 +8,14 @@ from ..layout import GROUP, MINMAX, WINDOW, Layout
 from .cells import (
     HEAD_BLOCK,
     Cells,
+    Rows,
     cells_of,
     digest_address,
     load_queries,
     queries_of,
     query_cells,
     sealed_groups,
+    viewing,
     window_address,
     window_cell,
 )
@@ -52,9 +54,12 @@ _STRETCH = 16  # groups whose scores are finished together, as whole vectors
 _INT16_CHANNELS = 128  # how many channels' products int16 pairs can sum: 64 * 3 * 127 < 2^15
 
 
+_scores_of = viewing(lambda selection: selection.scores.numpy())
+
+
 def scan(buffers: StoreBuffers, query: Query, selection: Selection) -> None:
     if buffers.capacity > selection.budget:
-        scores = selection.scores.numpy()
+        scores = _scores_of(selection)
         _scan(buffers.layout, cells_of(buffers), *queries_of(query), selection.budget, scores)
 
 
@@ -63,7 +68,7 @@ def _scan(
     threads: int,
     layout: Layout,
     cells: Cells,
-    q: Array,
+    q: Rows,
     scale: float,
     softcap: float,
     budget: int,
@@ -79,7 +84,7 @@ def _scan_share(
     threads: int,
     layout: Layout,
     cells: Cells,
-    q: Array,
+    q: Rows,
     scale: float,
     softcap: float,
     budget: int,
@@ -102,7 +107,8 @@ def _scan_share(
             if count <= budget:
                 continue
             for head in range(heads):
-                load_queries(q, scale, row, head * group_heads, token, group_heads, queries[head])
+                shape = group_heads, layout.head_dim
+                load_queries(q, scale, row, head * group_heads, token, shape, queries[head])
             for head in range(thread, heads, threads):
                 out = scores[row, head, token]
                 _weigh_window(cells, row, head, count, queries[head], softcap, rows, logits, out)

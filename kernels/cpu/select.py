@@ -5,17 +5,16 @@ from numba import prange
 
 from ..buffers import Selection, StoreBuffers
 from ..layout import COVERAGE_UNIT, FIRST, GROUP, HISTORY, Layout
-from .cells import Cells, cells_of, query_cells, sealed_groups
+from .cells import Cells, arrays_of, cells_of, query_cells, sealed_groups
 from .compile import helper, inline, threaded_kernel
 from .simd import LANES, larger, largest, load, multiply_add, splat, store, total, view
 from .vector_math import LOWEST, Array, exp2, first_lanes, zeros
-
-_NOTHING_MARKED = np.empty((0, 0, 0), np.uint8)
 
 
 class _Arrays(NamedTuple):
     """The fields of Selection that select uses."""
 
+    visible: Array
     history: Array
     coverage: Array
     scores: Array
@@ -28,14 +27,12 @@ class _Arrays(NamedTuple):
     sealed_counts: Array
 
 
+_arrays_of = arrays_of(_Arrays)
+
+
 def select(buffers: StoreBuffers, selection: Selection) -> None:
-    arrays = _Arrays(*(getattr(selection, name).numpy() for name in _Arrays._fields))
     rule = selection.budget, selection.stickiness
-    _select(buffers.layout, cells_of(buffers), arrays, marks_of(selection), *rule)
-
-
-def marks_of(selection: Selection) -> Array:
-    return _NOTHING_MARKED if selection.visible is None else selection.visible.numpy()
+    _select(buffers.layout, cells_of(buffers), _arrays_of(selection), *rule)
 
 
 @threaded_kernel
@@ -44,13 +41,12 @@ def _select(
     layout: Layout,
     cells: Cells,
     arrays: _Arrays,
-    visible: Array,
     budget: int,
     stickiness: float,
 ) -> None:
     for pool in prange(cells.lengths.size):
         row, head = divmod(np.int64(pool), cells.lengths.shape[1])
-        _select_pool(layout, cells, arrays, visible, budget, stickiness, row, head)
+        _select_pool(layout, cells, arrays, budget, stickiness, row, head)
 
 
 @helper
@@ -58,7 +54,6 @@ def _select_pool(
     layout: Layout,
     cells: Cells,
     arrays: _Arrays,
-    visible: Array,
     budget: int,
     stickiness: float,
     row: int,
@@ -66,7 +61,7 @@ def _select_pool(
 ) -> None:
     tokens, history = arrays.chosen.shape[2], arrays.history[row, head]
     sealed = sealed_groups(cells.counts[row, cells.lengths[row, 0]]) * layout.group_pages
-    best, nearness = arrays.weights[row, head], arrays.nearness[row, head]
+    best, nearness, visible = arrays.weights[row, head], arrays.nearness[row, head], arrays.visible
     best[:sealed], nearness[:sealed] = 0, 0
     weights, ranks = np.empty(sealed + LANES, np.float32), np.empty(sealed, np.float32)
     union = np.zeros(sealed, np.bool_)

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._archive import Archive, DamagedError, Entry
 from .._options import Options
 from .._snapshot import restore, snapshot
-from .._stream import working_on
+from .._tensors import working_on
 from .layers import StreamedLayer
 
 _NOT_STATE = ("stream", "passes", "new_padding")

@@ -1,5 +1,4 @@
 import random
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +7,7 @@ from benchmarks import plain_replay
 from kvstream_torch._options import Options
 from kvstream_torch._pool import Pool
 from kvstream_torch.kernels.backend import load_kernels
+from kvstream_torch.kernels.buffers import Buffers
 from kvstream_torch.kernels.policy import POLICIES
 from tests.helpers import BACKENDS, TRITON, device_of
 
@@ -28,7 +28,8 @@ class Resolver:
             return torch.tensor([values], dtype=torch.int32, device=self.device)
 
         called = ints([[*call, *[0] * (self.pages - len(call))] for call in calls])
-        selection = SimpleNamespace(
+        selection = Buffers()
+        vars(selection).update(
             called=called,
             called_counts=ints([len(call) for call in calls]),
             sealed_counts=ints([self.pages] * len(calls)),

@@ -1,4 +1,4 @@
-"""Runs the model in a folder on two gloo processes over loopback, and leaves their results there."""
+"""Runs the model in a folder on two gloo processes over loopback, and leaves the results."""
 
 import os
 import sys
