@@ -70,7 +70,7 @@ def _ranked(policy: str, calls: Calls, slots: int, decay: float, every: int) -> 
         loaded.update(dict.fromkeys(loads, now))
         for page in hits + loads:
             if policy == "oracle":
-                ranks[page] = (-uses[page][-1], page)
+                ranks[page] = (-uses[page][-1], -page)
             else:
                 age = loaded[page] if policy == "lrfu-weighted" else now
                 ranks[page] = (scores[page], age, page)

@@ -3,8 +3,10 @@
 import inspect
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ import transformers
 from torch import Tensor
 
 from .._backends import choose_backend
+from .._hf.cache import StreamingCache
 from .._hf.support import head_shape, is_streamed, stock_layers, text_config
 from .._options import Options
 from .._ram import check_ram
@@ -48,7 +51,9 @@ class Checkpoint:
         return tokenizer
 
     def check_fits(self, options: Options, tokens: int, beside_dense: bool = False) -> None:
-        """On a CPU, what belongs on the device is in RAM too."""
+        """Refuses now what the cache would refuse. On a CPU, the device's share is in RAM too."""
+        with warnings.catch_warnings(action="ignore"):  # the real cache gives them
+            StreamingCache(self.outline, **asdict(options))
         choose_backend(options.backend, self.device)
         page = sum(heads * options.layout(size).page_bytes for heads, size in self.heads)
         on_device = min(tokens, options.resident) * page // options.page

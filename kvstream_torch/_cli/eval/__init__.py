@@ -81,7 +81,7 @@ def _print(result: dict[str, Any]) -> None:
             shown(row.get("kl"), ".5f"),
             shown(row.get("top_agreement"), ".1%"),
             f"{row['perplexity']:.3f}",
-            shown(row.get("hit_rate"), ".1%"),
+            shown(row.get("hit_rate"), ".2%"),
             shown(row.get("coverage"), ".1%"),
             mib(row["device_bytes"]),
             mib(row.get("host_bytes", 0)),
