@@ -76,7 +76,7 @@ def prefill(past: int = 30_720, queries: int = 2048) -> None:
     stream(*inputs)
     scores = 2 * HEADS * queries * (past + queries)
     print(
-        f"prefill of {queries:,} tokens after {past:,}: a peak of {(peak_rss() - before) / MIB:,.0f}"
+        f"prefill of {queries:,} tokens after {past:,}: peak of {(peak_rss() - before) / MIB:,.0f}"
         f" MiB more RAM, where their fp16 scores would take {scores / MIB:,.0f}"
     )
 

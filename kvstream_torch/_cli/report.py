@@ -10,7 +10,7 @@ from .conversation import Answer
 from .models import Checkpoint
 from .output import mib, print_json
 
-_LOW_COVERAGE = 0.8
+_LOW_COVERAGE = 0.9  # real models lost a KL of about 0.02 at 92%, and 0.002 at 97%
 
 
 def report(
