@@ -4,7 +4,7 @@ READY := .venv/.ready
 
 .PHONY: demo test lint format gpu-check
 
-# A pool of 4096 cells under a prompt of about 6,000 tokens, so that pages are evicted.
+# A pool of 2048 cells under a prompt of about 5,000 tokens, so that pages are evicted.
 demo: $(READY)
 	$(BIN)/python examples/generate.py --kv-evict lrfu --kv-budget 1024 --kv-resident 2048 \
 		--dump-kv-select trace.bin
