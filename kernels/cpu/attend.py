@@ -77,8 +77,8 @@ def _arrays_of(selection: Selection) -> Any:
 def attend(
     buffers: StoreBuffers, pool: PoolBuffers, query: Query, selection: Selection, out: Tensor
 ) -> None:
-    partials, *chosen = _arrays_of(selection)
-    pages = _Pages(*chosen, *slots_of(pool))
+    partials, chosen, counts, visible = _arrays_of(selection)
+    pages = _Pages(chosen, counts, visible, *slots_of(pool))
     sinks = _NO_SINKS if query.sinks is None else (query.sinks.float() * LOG2_E).numpy()
     exact = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
     results = partials, exact.data_ptr()

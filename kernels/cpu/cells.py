@@ -11,7 +11,8 @@ from .. import layout as geometry
 from ..buffers import Buffers, Query, StoreBuffers
 from ..layout import BF16, FIRST, FP16, FP32, LOG2_E, Layout
 from .compile import inline
-from .simd import from_half, memory, view
+from .half import from_half
+from .simd import memory, view
 from .vector_math import Array
 
 HEAD_BLOCK = 4  # query heads that share each load of a key or a value

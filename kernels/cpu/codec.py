@@ -18,6 +18,7 @@ from ..layout import (
     Layout,
 )
 from .compile import inline
+from .half import from_half, half_bits
 from .simd import (
     LANES,
     Vec,
@@ -25,8 +26,6 @@ from .simd import (
     at_least,
     convert,
     evens,
-    from_half,
-    half_bits,
     larger,
     largest,
     load,

@@ -22,6 +22,7 @@ from .cells import (
 from .codec import decode_raw
 from .compile import helper, inline, threaded_kernel
 from .dot import key_logits
+from .half import from_half
 from .simd import (
     LANES,
     Vec,
@@ -30,7 +31,6 @@ from .simd import (
     broadcast,
     convert,
     evens,
-    from_half,
     keep_loops_rolled,
     larger,
     largest,

@@ -7,7 +7,8 @@ from ..layout import GROUP, Q4, Layout
 from .cells import CODECS, as_bytes, digest_address, page_address
 from .codec import decode_raw, encode, moments, to_half
 from .compile import helper, threaded_kernel
-from .simd import LANES, from_half, load, memory, square_root, store
+from .half import from_half
+from .simd import LANES, load, memory, square_root, store
 from .vector_math import Array
 
 

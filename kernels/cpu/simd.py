@@ -1,7 +1,7 @@
 """Explicit vectors for numba, whose loop vectoriser does not find these kernels' shapes.
 
 Kernels use 16 lanes of 32 bits. LLVM maps that to one AVX-512 register, two AVX2 registers or four
-NEON registers, so only `multiply_pairs` knows the processor. Nothing reorders or fuses
+NEON registers, so here only the integer products know the processor. Nothing reorders or fuses
 floating-point operations unless its name says so.
 """
 
@@ -178,34 +178,6 @@ def view(typing: Any, value: Any, dtype: Any) -> Any:
         return builder.bitcast(args[0], context.get_value_type(new))
 
     return new(value, dtype), emit
-
-
-def _shaped(like: Any, element: Any) -> Any:
-    return Vector(element, like.lanes) if isinstance(like, Vector) else element
-
-
-def _halves(like: Any) -> Any:
-    return ir.VectorType(ir.HalfType(), like.lanes) if isinstance(like, Vector) else ir.HalfType()
-
-
-@intrinsic
-def from_half(typing: Any, bits: Any) -> Any:
-    """uint16 that holds fp16, to float32; a vector or a scalar."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        halves = builder.bitcast(args[0], _halves(bits))
-        return builder.fpext(halves, context.get_value_type(signature.return_type))
-
-    return _shaped(bits, types.float32)(bits), emit
-
-
-@intrinsic
-def half_bits(typing: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        halves = builder.fptrunc(args[0], _halves(value))
-        return builder.bitcast(halves, context.get_value_type(signature.return_type))
-
-    return _shaped(value, types.uint16)(value), emit
 
 
 def _lanewise(build: Callable[..., Any]) -> Any:

@@ -1,4 +1,4 @@
-"""The one part of the CPU kernels that depends on the processor."""
+"""The parts of the CPU kernels that depend on the processor."""
 
 import platform
 
@@ -6,7 +6,7 @@ import pytest
 
 from tests.helpers import output_of
 
-PROGRAM = """
+PRODUCTS = """
 import sys
 import numba
 import numpy as np
@@ -24,12 +24,40 @@ if sys.argv[1] == "run":
     assert (out == (codes.astype(int) * levels).reshape(16, 4).sum(1)).all()
 """
 
+HALVES = """
+import numba
+import numpy as np
+from kvstream_torch.kernels.cpu.half import from_half, half_bits
+from kvstream_torch.kernels.cpu.simd import load, store
+
+def check(convert, given, expected, carrier):
+    @numba.njit
+    def both_ways(source, out):
+        for at in range(len(source)):
+            out[0, at] = convert(source[at])
+        for at in range(0, len(source), 16):
+            store(out, (1, at), convert(load(source, at)))
+
+    both_ways(given, out := np.zeros((2, len(given)), carrier))
+    for actual in out.view(expected.dtype):
+        assert np.array_equal(actual, expected, equal_nan=True)
+        assert (np.signbit(actual) == np.signbit(expected)).all()
+
+every = np.arange(2**16, dtype=np.uint16)
+exact = every.view(np.float16).astype(np.float32)
+check(from_half, every, exact, np.float32)
+ties = (exact + np.roll(exact, 1)) / 2
+noise = np.random.default_rng(0).integers(0, 2**32, 2**20, np.uint32).view(np.float32)
+floats = np.concatenate([exact, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), noise])
+check(half_bits, floats, floats.astype(np.float16), np.uint16)
+"""
+
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 
 
-def assembly(processor, features, action):
+def run_as(processor, features, *program):
     env = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
-    return output_of("-c", PROGRAM, action, env=env).splitlines()
+    return output_of("-c", *program, env=env).splitlines()
 
 
 @pytest.mark.parametrize(
@@ -37,9 +65,13 @@ def assembly(processor, features, action):
     [("haswell", "+avx2", "ymm"), ("skylake-avx512", "+avx2,+avx512f,+avx512bw", "zmm")],
 )
 def test_the_widest_integer_products_are_used(processor, features, register):
-    lines = assembly(processor, features, "compile")
+    lines = run_as(processor, features, PRODUCTS, "compile")
     assert any("vpmaddubsw" in line and register in line for line in lines)
 
 
 def test_the_portable_products_are_right():
-    assert not any("vpmaddubsw" in line for line in assembly("x86-64", "+sse2", "run"))
+    assert not any("vpmaddubsw" in line for line in run_as("x86-64", "+sse2", PRODUCTS, "run"))
+
+
+def test_fp16_converts_exactly_without_f16c():
+    run_as("x86-64", "+sse2", HALVES)
