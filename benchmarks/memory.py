@@ -54,7 +54,7 @@ def whole_model(tokens: int = 2**17) -> None:
     print(f"  device: {device / MIB:,.0f} MiB, {device / (2 * values):.3f} of a dense fp16 cache")
     print(f"  RAM: {host / MIB:,.0f} MiB, {host / pages:.3f} times the pages")
     print(f"  both: {(device + host) / MIB:,.0f} MiB by stats(), {measured / MIB:,.0f} measured")
-    print(f"  measured less the pages: {(measured - pages) / (2 * values):.3f} of a dense cache")
+    print(f"  measured less the store: {(measured - host) / (2 * values):.3f} of a dense cache")
 
 
 def one_long_layer() -> None:

@@ -58,7 +58,7 @@ def draw_bench(result: dict[str, Any], path: str) -> None:
                 values = [row[key] / unit for row in own]
                 panel.plot([row["context"] for row in own], values, marker="o", label=name)
             panel.set(xlabel="context, tokens", ylabel=label)
-            _log_axes(panel, [row["context"] for row in rows])
+            _log_axes(panel, sorted({row["context"] for row in rows}))
 
 
 def draw_eval(result: dict[str, Any], path: str) -> None:
