@@ -1,6 +1,7 @@
 """StreamingCache: KVStream behind transformers' cache interface."""
 
 import warnings
+from copy import deepcopy
 from dataclasses import asdict, replace
 from typing import Any, Self
 
@@ -48,7 +49,9 @@ class StreamingCache(Cache):
             stream = KVStream(*head_shape(config, index), **asdict(own))
             layers[index] = kind(stream=stream, passes=self._passes)
         super().__init__(layers=layers)
-        if self.streams:
+        streams = self.streams
+        self._blank = deepcopy({i: layer for i, layer in enumerate(layers) if i not in streams})
+        if streams:
             install(model)
         else:
             warnings.warn(
@@ -155,6 +158,9 @@ class StreamingCache(Cache):
             layer.crop(tokens_to_remove)
 
     def reset(self) -> None:
+        # On transformers 5.17 a stock layer's own reset zeroes its tokens, and keeps them.
+        for index, layer in deepcopy(self._blank).items():
+            self.layers[index] = layer
         super().reset()
         self._passes.clear()
         self._tokens = None
