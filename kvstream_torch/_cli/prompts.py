@@ -9,7 +9,7 @@ from .text import read_text
 Message = dict[str, str]
 
 _TOPICS = ("assert", "while", "for", "try", "with", "del", "return", "raise", "global", "lambda")
-_QUESTION = "According to the reference above, when is the else clause of a while loop executed?"
+_QUESTION = "According to the reference above, what does a break statement do inside a while loop?"
 _UNSETTLED = 2  # a document's last tokens can merge with whatever follows it
 
 
