@@ -34,7 +34,7 @@ def draw_sweep(sweep: dict[str, Any], path: str) -> None:
         policies.fill_between(sizes, *band, color="C2", alpha=0.15, label="lrfu, other half-lives")
         policies.axhline(sweep["compulsory_pct"], color="grey", linestyle=":", label="compulsory")
         policies.set(title="By policy", xlabel="resident cells in a pool", ylabel="misses, %")
-        _log_axes(policies, sizes)
+        _scale_axes(policies, sizes)
         for index in range(0, len(sizes), 3):
             rates = [layer[index] for layer in layers.values()]
             by_layer.plot(
@@ -58,7 +58,7 @@ def draw_bench(result: dict[str, Any], path: str) -> None:
                 values = [row[key] / unit for row in own]
                 panel.plot([row["context"] for row in own], values, marker="o", label=name)
             panel.set(xlabel="context, tokens", ylabel=label)
-            _log_axes(panel, sorted({row["context"] for row in rows}))
+            _scale_axes(panel, sorted({row["context"] for row in rows}))
 
 
 def draw_eval(result: dict[str, Any], path: str) -> None:
@@ -79,13 +79,16 @@ def draw_eval(result: dict[str, Any], path: str) -> None:
             panel.invert_yaxis()
 
 
-def _log_axes(panel: Any, ticks: list[int]) -> None:
-    panel.set(xscale="log", yscale="log")
+def _scale_axes(panel: Any, ticks: list[int]) -> None:
+    """Sizes are logarithmic, and so are values that span more than a factor of ten."""
+    panel.set(xscale="log")
     panel.set_xticks(ticks, [f"{tick:,}" for tick in ticks], fontsize=8)
     panel.set_xticks([], minor=True)
-    panel.yaxis.set_major_locator(type(panel.yaxis.get_major_locator())(subs=(1, 2, 5)))
-    panel.yaxis.set_major_formatter("{x:g}")
-    panel.set_yticks([], minor=True)
+    if panel.dataLim.ymax > 10 * panel.dataLim.ymin:
+        panel.set(yscale="log")
+        panel.yaxis.get_major_locator().set_params(subs=(1, 2, 5))
+        panel.yaxis.set_major_formatter("{x:g}")
+        panel.set_yticks([], minor=True)
     panel.legend()
 
 

@@ -51,7 +51,7 @@ def _notes(cache: StreamingCache, length: int, coverage: float | None) -> list[s
             "--kv-resident to see one work"
         )
     if budget := next((s._options.limit for s in streams if 0 < s._options.limit < length), 0):
-        share = "" if coverage is None else f", which cover an estimated {coverage:.0%} of its mass"
+        share = "" if coverage is None else f", which cover an estimated {coverage:.1%} of its mass"
         notes.append(
             f"the budget made attention approximate: {budget:,} of {length:,} cells{share}"
         )

@@ -1,6 +1,7 @@
 import pytest
 
 from kvstream_torch import replay
+from kvstream_torch._cli import plots
 from tests.cli.running import error_of, json_of, kvstream
 from tests.helpers import output_of
 from tests.replay.traces import random_calls, write
@@ -48,3 +49,11 @@ def test_replay_imports_neither_torch_nor_transformers(trace):
         "print({'torch', 'transformers', 'triton'} & set(sys.modules))"
     )
     assert output_of("-c", program, "replay", trace, "--sweep").endswith("set()\n")
+
+
+@pytest.mark.parametrize("values", [(5.8, 10.2), (2.1, 4.9), (130, 19000)])
+def test_any_range_gets_readable_ticks(values):
+    panel = pytest.importorskip("matplotlib.figure").Figure().subplots()
+    panel.plot([1, 2], values, label="clock")
+    plots._scale_axes(panel, [1, 2])
+    assert sum(values[0] <= tick <= values[1] for tick in panel.get_yticks()) >= 3
