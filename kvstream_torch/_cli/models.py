@@ -28,6 +28,8 @@ class Checkpoint:
         self.device = choose_device(device)
         self.dtype = choose_dtype(dtype, self.device)
         self.name = str(Path(name).expanduser()) if name.startswith("~") else name
+        if name.startswith((".", "/", "~")) and not Path(self.name).is_dir():
+            raise ValueError(f"there is no folder {name}; give --model a folder or a hub name")
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
         with self._opening("configuration"):

@@ -113,7 +113,8 @@ def test_another_encoding_must_be_named(command, document):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (("--model", "./absent/model"), "give --model"),
+        (("--model", "./absent/model"), "there is no folder ./absent/model"),
+        (("--model", "not/a/hub/name"), "give --model a hub name"),
         (("--prompt-file", "absent\x1b[31m.txt"), "cannot read absent\\x1b[31m.txt"),
         (("--prompt", " "), "empty"),
         (("--prompt", "x" * 5000), "4096"),
