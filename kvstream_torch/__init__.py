@@ -8,20 +8,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._dump import dump_kv_select
     from ._hf.cache import StreamingCache
-    from ._replay.report import replay
-    from ._replay.trace import read_trace
-    from ._stream import KVStream
+    from ._stream.stream import KVStream
+    from ._traces.dump import dump_kv_select
+    from ._traces.report import replay
+    from ._traces.trace import read_trace
 
 __all__ = ["KVStream", "StreamingCache", "dump_kv_select", "read_trace", "replay"]
 
 _HOMES = {
-    "KVStream": "._stream",
+    "KVStream": "._stream.stream",
     "StreamingCache": "._hf.cache",
-    "dump_kv_select": "._dump",
-    "read_trace": "._replay.trace",
-    "replay": "._replay.report",
+    "dump_kv_select": "._traces.dump",
+    "read_trace": "._traces.trace",
+    "replay": "._traces.report",
 }
 
 

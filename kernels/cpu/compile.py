@@ -1,5 +1,6 @@
 """How the CPU kernels are compiled, cached on disk and spread over threads."""
 
+import re
 import sys
 import threading
 import zlib
@@ -11,15 +12,26 @@ from typing import Any
 import numba
 from numba.core import event
 
-# numba's cache watches only a kernel's own file, and ours inline code from their neighbours.
-_SOURCES = sorted([*Path(__file__).parent.glob("*.py"), *Path(__file__).parents[1].glob("*.py")])
-_VERSION = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+_MARK = "_kvstream_"  # in a kernel's name, before its version
+
+
+@cache
+def _version(path: Path) -> int:
+    """A checksum of a file and of all that it imports from this package. numba's cache watches
+    only a kernel's own file, and ours inline code from their neighbours."""
+    source = path.read_text("utf-8")
+    imports = re.findall(r"^from (\.+)([\w.]*) import (\w*)", source, re.MULTILINE)
+    paths = [
+        path.parents[len(dots) - 1].joinpath(*(module or name).split(".")).with_suffix(".py")
+        for dots, module, name in imports
+    ]
+    return zlib.crc32(f"{source}{[_version(path) for path in paths if path.exists()]}".encode())
 
 
 def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
     """An entry point from Python."""
-    function.__qualname__ += f"_{_VERSION:08x}"
+    function.__qualname__ += f"{_MARK}{_version(Path(function.__code__.co_filename)):08x}"
     compiled = numba.njit(function, nogil=True, parallel=parallel, **_OPTIONS)
     try:
         compiled.enable_caching()
@@ -95,7 +107,7 @@ def _say(message: str) -> None:
 
 class _Announcer(event.Listener):
     def on_start(self, started: Any) -> None:
-        if started.data["dispatcher"].py_func.__qualname__.endswith(f"_{_VERSION:08x}"):
+        if _MARK in started.data["dispatcher"].py_func.__qualname__:
             _say("compiling CPU kernels; this takes about a minute, once, and is cached on disk")
 
     def on_end(self, ended: Any) -> None:

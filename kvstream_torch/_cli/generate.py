@@ -7,10 +7,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .._files import check_writable
-from .._options import Options
-from .._sidecar import sidecar_path
-from .arguments import cache_options
+from .._base.files import check_writable
+from .._base.options import Options
+from .._traces.sidecar import sidecar_path
+from .flags.common import cache_options
 from .output import note
 from .prompts import Message, Prompt, Template, first_prompt
 
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     # These take seconds to import, which a mistyped flag should not have to wait for.
     import torch
 
-    from .._dump import dump_kv_select
+    from .._traces.dump import dump_kv_select
     from .conversation import Conversation
     from .models import Checkpoint
     from .report import report
@@ -116,8 +116,8 @@ def _room_to_answer(checkpoint: "Checkpoint", prompt_tokens: int, wanted: int) -
 
 def _check_saved(args: argparse.Namespace, tokens: list[int]) -> Options:
     """The options under which the saved cache will run."""
-    from .._archive import open_archive
     from .._hf.saved import merged_options
+    from .._saving.archive import open_archive
 
     with open_archive(args.load_cache, verify=False) as archive:  # loading reads it all anyway
         saved = archive.description["tokens"]

@@ -14,12 +14,12 @@ import torch
 import transformers
 from torch import Tensor
 
-from .._backends import choose_backend
+from .._base.options import Options
+from .._base.ram import check_ram
 from .._hf.cache import StreamingCache
 from .._hf.support import head_shape, is_streamed, stock_layers, text_config
-from .._options import Options
-from .._ram import check_ram
-from .hardware import choose_device, choose_dtype
+from .._measure.hardware import choose_device, choose_dtype
+from .._stream.backends import choose_backend
 from .output import note
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends import choose_backend
-from .._options import Options
-from .._stats import Stats
-from .._stream import KVStream
+from .._base.options import Options
+from .._measure.hardware import choose_device, choose_dtype, describe
+from .._stream.backends import choose_backend
+from .._stream.stats import Stats
+from .._stream.stream import KVStream
 from ..kernels.layout import FORMATS
 from ..kernels.policy import POLICIES
-from .hardware import choose_device, choose_dtype, describe
 from .output import print_json, print_table, progress
 
 _HEADS, _MEMBERS, _HEAD_DIM, _MOST_QUERIES = 2, 2, 64, 8

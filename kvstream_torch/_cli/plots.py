@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from .._files import atomic_write, check_writable
+from .._base.files import atomic_write, check_writable
 
 _KINDS = (".png", ".svg", ".pdf")
 

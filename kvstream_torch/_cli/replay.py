@@ -4,11 +4,11 @@ import argparse
 from dataclasses import fields
 from typing import Any
 
-from .._replay.advice import smallest_pool, sweep
-from .._replay.policies import POLICIES
-from .._replay.report import Replay
-from .._replay.synthetic import Shape, synthetic_trace
-from .._replay.trace import read_trace
+from .._traces.advice import smallest_pool, sweep
+from .._traces.policies import POLICIES
+from .._traces.report import Replay
+from .._traces.synthetic import Shape, synthetic_trace
+from .._traces.trace import read_trace
 from . import plots
 from .output import print_json, print_table, progress, shown
 

@@ -4,7 +4,7 @@ import sys
 from dataclasses import asdict
 
 from .._hf.cache import StreamingCache
-from .._stream import KVStream
+from .._stream.stream import KVStream
 from ..kernels.policy import MISSES
 from .conversation import Answer
 from .models import Checkpoint

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from .._archive import DamagedError, Entry, open_archive, write_archive
-from .._files import StrPath
-from .._options import Options
-from .._stats import Stats, combined
-from .._stream import KVStream
+from .._base.files import StrPath
+from .._base.options import Options
+from .._saving.archive import DamagedError, Entry, open_archive, write_archive
+from .._stream.stats import Stats, combined
+from .._stream.stream import KVStream
 from . import layers as streamed
 from . import saved
 from .attention import install

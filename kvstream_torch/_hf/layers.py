@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
-from .._stream import KVStream
+from .._stream.stream import KVStream
 from .passes import Passes
 from .support import COMPRESSED_LAYER, refusal
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._archive import Archive, DamagedError, Entry
-from .._options import Options
-from .._snapshot import restore, snapshot
-from .._tensors import working_on
+from .._base.options import Options
+from .._base.tensors import working_on
+from .._saving.archive import Archive, DamagedError, Entry
+from .._saving.snapshot import restore, snapshot
 from .layers import StreamedLayer
 
 _NOT_STATE = ("stream", "passes", "new_padding")

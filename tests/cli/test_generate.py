@@ -5,7 +5,8 @@ import pytest
 import torch
 import transformers
 
-from kvstream_torch import _ram, replay
+from kvstream_torch import replay
+from kvstream_torch._base import ram as _ram
 from kvstream_torch._cli.models import Checkpoint
 from kvstream_torch._cli.output import printable
 from tests.cli.running import error_of, json_of, kvstream
@@ -176,7 +177,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_the_default_dtype_follows_the_processor(monkeypatch):
-    from kvstream_torch._cli import hardware
+    from kvstream_torch._measure import hardware
 
     for flags, dtype in (("avx2 f16c", torch.float32), ("avx512f avx512_bf16", torch.bfloat16)):
         monkeypatch.setattr(hardware, "_cpu", lambda flags=flags: f"flags : {flags}")

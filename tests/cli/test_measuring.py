@@ -7,11 +7,12 @@ import pytest
 import torch
 import transformers
 
-from kvstream_torch import StreamingCache, _store
-from kvstream_torch._cli import shapes
+from kvstream_torch import StreamingCache
+from kvstream_torch._base.options import Options
 from kvstream_torch._cli.eval.comparison import Comparison
 from kvstream_torch._cli.eval.needles import hide_needles
-from kvstream_torch._options import Options
+from kvstream_torch._measure import shapes
+from kvstream_torch._stream import store as _store
 from kvstream_torch.kernels.backend import load_kernels
 from tests.cli.running import error_of, json_of, kvstream
 from tests.hf.models import logits, prompt, tiny

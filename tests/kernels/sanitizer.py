@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
-from kvstream_torch._arena import Chunk
+from kvstream_torch._stream.arena import Chunk
 
 
 class KernelFaultError(Exception):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from benchmarks import plain_replay
-from kvstream_torch._options import Options
-from kvstream_torch._pool import Pool
+from kvstream_torch._base.options import Options
+from kvstream_torch._stream.pool import Pool
 from kvstream_torch.kernels.backend import load_kernels
 from kvstream_torch.kernels.buffers import Buffers
 from kvstream_torch.kernels.policy import POLICIES

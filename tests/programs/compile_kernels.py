@@ -15,7 +15,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from kvstream_torch import KVStream, _engine
+from kvstream_torch import KVStream
+from kvstream_torch._stream import engine as _engine
 
 CASES = {  # name: (dtype, head_dim, query heads per KV head, options)
     "default": (torch.bfloat16, 128, 4, {}),

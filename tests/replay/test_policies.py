@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import plain_replay
 from kvstream_torch import read_trace, replay
-from kvstream_torch._replay.policies import POLICIES
+from kvstream_torch._traces.policies import POLICIES
 from tests.cli.running import json_of, kvstream
 from tests.helpers import data_file
 from tests.replay.traces import random_calls, write

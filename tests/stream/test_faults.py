@@ -9,8 +9,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kvstream_torch import KVStream, _arena, _ram
-from kvstream_torch._backends import choose_backend
+from kvstream_torch import KVStream
+from kvstream_torch._base import ram as _ram
+from kvstream_torch._stream import arena as _arena
+from kvstream_torch._stream.backends import choose_backend
 from tests.helpers import (
     FAST_BACKENDS,
     SPARSE,

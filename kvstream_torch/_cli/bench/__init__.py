@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ..._options import Options, parse_size
+from ..._base.options import Options, parse_size
+from ..._measure.hardware import describe
 from .. import plots
-from ..arguments import cache_options
-from ..hardware import describe
+from ..flags.common import cache_options
 from ..output import mib, print_json, print_table, progress, shown
 from .attention import AttentionBench
 from .timing import Bench

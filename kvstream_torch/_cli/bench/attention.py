@@ -7,8 +7,8 @@ from dataclasses import asdict
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..._options import Options
-from ..._stream import KVStream
+from ..._base.options import Options
+from ..._stream.stream import KVStream
 from .timing import Bench, Contender, Usage, streamed_usage
 
 _FILL = 8192  # tokens drawn at a time

@@ -13,11 +13,11 @@ import transformers
 from torch import Tensor
 from transformers import cache_utils
 
+from ..._base.options import Options
 from ..._hf.cache import StreamingCache
 from ..._hf.support import head_shape, stock_layers, text_config
-from ..._options import Options
+from ..._measure.shapes import SHAPES
 from ..models import Checkpoint, stepper
-from ..shapes import SHAPES
 from .timing import Bench, Contender, Row, SkippedError, Usage, streamed_usage
 
 _PEERS = ("static", "dynamic", "quantized", "offloaded")

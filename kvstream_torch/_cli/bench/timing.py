@@ -9,12 +9,12 @@ from statistics import median
 
 import torch
 
-from ..._options import Options, parse_choice
-from ..._ram import available_ram
-from ..._stream import KVStream
-from ..._tensors import synchronize
+from ..._base.options import Options, parse_choice
+from ..._base.ram import available_ram
+from ..._base.tensors import synchronize
+from ..._measure.hardware import choose_device, choose_dtype
+from ..._stream.stream import KVStream
 from ...kernels.layout import GROUP, sealed_groups
-from ..hardware import choose_device, choose_dtype
 
 WARM_UP = 3  # steps that load kernels and fill the pool, and are not timed
 

@@ -5,9 +5,9 @@ from dataclasses import asdict
 from itertools import product
 from typing import Any
 
-from ..._options import Options
+from ..._base.options import Options
 from .. import plots
-from ..arguments import cache_options
+from ..flags.common import cache_options
 from ..output import mib, print_json, print_table, shown
 from ..text import read_text
 from .needles import ROOM, Needle, hide_needles

@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
+from ..._base.options import Options
 from ..._hf.cache import StreamingCache
-from ..._options import Options
 from ..models import stepper
 from ..output import progress
 from .needles import Needle

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._files import StrPath
-from .._sidecar import Sidecar, read_sidecar
+from .._base.files import StrPath
 from ..kernels.cpu.compile import kernel
 from ..kernels.cpu.vector_math import Array
+from .sidecar import Sidecar, read_sidecar
 
 MAX_K = 2**24
 _SOUND, _TRUNCATED, _BAD_K, _BAD_POOL, _BAD_PAGE, _BAD_WEIGHT = range(6)

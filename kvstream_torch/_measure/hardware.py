@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from .._options import parse_choice
-from .._tensors import DTYPES
+from .._base.options import parse_choice
+from .._base.tensors import DTYPES
 
 _SHORT_NAMES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ._options import Options
-from ._store import Store
-from ._tensors import reordered, resized_totals, tensor_bytes, widened
-from .kernels.buffers import Query, Selection
-from .kernels.layout import FIRST, GROUP, HISTORY
+from .._base.options import Options
+from .._base.tensors import reordered, resized_totals, tensor_bytes, widened
+from ..kernels.buffers import Query, Selection
+from ..kernels.layout import FIRST, GROUP, HISTORY
+from .store import Store
 
 _SPLIT_CELLS = 128
 _MAX_SPLITS = 32

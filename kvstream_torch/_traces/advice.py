@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._options import PAGES, Options
+from .._base.options import PAGES, Options
 from .policies import POLICIES
 from .pools import widest_call
 from .report import Replay

@@ -17,7 +17,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ._files import StrPath, atomic_write
+from .._base.files import StrPath, atomic_write
 
 _KIND, _VERSION = "kvstream-torch cache", 1
 _DTYPE_NAMES = {

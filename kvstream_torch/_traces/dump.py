@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch.distributed
 
-from ._engine import SelectedPages
-from ._files import StrPath, check_writable
-from ._sidecar import Sidecar, sidecar_path, write_sidecar
-from ._stream import KVStream
+from .._base.files import StrPath, check_writable
+from .._stream.engine import SelectedPages
+from .._stream.stream import KVStream
+from .sidecar import Sidecar, sidecar_path, write_sidecar
 
 if TYPE_CHECKING:
-    from ._hf.cache import StreamingCache
+    from .._hf.cache import StreamingCache
 
 
 @contextmanager

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ._arena import Arena, runs
-from ._tensors import reordered, tensor_bytes, widened
-from .kernels.backend import Kernels, load_kernels
-from .kernels.buffers import SealedGroup, StoreBuffers
-from .kernels.layout import (
+from .._base.tensors import reordered, tensor_bytes, widened
+from ..kernels.backend import Kernels, load_kernels
+from ..kernels.buffers import SealedGroup, StoreBuffers
+from ..kernels.layout import (
     FIRST,
     FULL,
     GROUP,
@@ -25,8 +24,9 @@ from .kernels.layout import (
     sealed_groups,
     window_row,
 )
-from .kernels.reference.cells import read_window, window_cells
-from .kernels.reference.codec import cast, decode_pages
+from ..kernels.reference.cells import read_window, window_cells
+from ..kernels.reference.codec import cast, decode_pages
+from .arena import Arena, runs
 
 _GROWTH = 256  # positions of room added at a time
 _BATCH_GROUPS = 64  # groups sealed or decoded at once, which bounds temporary memory

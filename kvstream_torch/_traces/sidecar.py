@@ -4,8 +4,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from ._files import StrPath, atomic_write
-from ._options import parse_number, parse_size
+from .._base.files import StrPath, atomic_write
+from .._base.options import parse_number, parse_size
 
 _VERSION = 1
 _MAX_BYTES = 2**26

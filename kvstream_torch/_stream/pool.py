@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ._options import Options
-from ._tensors import reordered, resized_totals, widened
-from .kernels.buffers import PoolBuffers
-from .kernels.policy import CLOCK, POLICIES, gain_growth
+from .._base.options import Options
+from .._base.tensors import reordered, resized_totals, widened
+from ..kernels.buffers import PoolBuffers
+from ..kernels.policy import CLOCK, POLICIES, gain_growth
 
 
 class Pool(PoolBuffers):

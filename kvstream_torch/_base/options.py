@@ -7,8 +7,8 @@ from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
-from .kernels.layout import FORMATS, SELECTORS, Layout, make_layout, round_up
-from .kernels.policy import POLICIES
+from ..kernels.layout import FORMATS, SELECTORS, Layout, make_layout, round_up
+from ..kernels.policy import POLICIES
 
 BACKENDS = ("auto", "triton", "cpu", "reference")
 PAGES = (4, 8, 16, 32, 64)

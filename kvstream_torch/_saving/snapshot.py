@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from ._archive import Archive, DamagedError, Entry
-from ._arena import runs
-from ._engine import Engine
-from ._options import Options
-from ._tensors import DTYPES, synchronize
-from .kernels.layout import FIRST, WINDOW, first_recent, sealed_groups
-from .kernels.policy import FORECAST
+from .._base.options import Options
+from .._base.tensors import DTYPES, synchronize
+from .._stream.arena import runs
+from .._stream.engine import Engine
+from ..kernels.layout import FIRST, WINDOW, first_recent, sealed_groups
+from ..kernels.policy import FORECAST
+from .archive import Archive, DamagedError, Entry
 
 
 def snapshot(engine: Engine, prefix: str, entries: dict[str, Entry]) -> dict[str, Any]:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ._tensors import DTYPES
-from .kernels.layout import MAX_QUERIES
+from .._base.tensors import DTYPES
+from ..kernels.layout import MAX_QUERIES
 
 
 def check_kv(k: Tensor, v: Tensor, heads: int, head_dim: int, held: Tensor | None) -> None:

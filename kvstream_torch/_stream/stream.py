@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from . import _checks
-from ._engine import Engine, Hook
-from ._options import Options, parse_number, parse_size
-from ._stats import Stats
-from ._tensors import working_on
-from .kernels.buffers import Query
+from .._base.options import Options, parse_number, parse_size
+from .._base.tensors import working_on
+from ..kernels.buffers import Query
+from . import checks
+from .engine import Engine, Hook
+from .stats import Stats
 
 _MAX_HEAD_DIM = 512
 
@@ -83,11 +83,11 @@ class KVStream(torch.nn.Module):
         """`reader` numbers the model layers that share this call's kv; only the first appends."""
         k, v = kv
         mask = self._check_input(k, v, mask)
-        _checks.check_q(q, k, may_be_shorter=reader is not None)
+        checks.check_q(q, k, may_be_shorter=reader is not None)
         length = self.length + (0 if reader else k.shape[2])
-        _checks.check_indices(indices, q, self._options.selector is None, length)
+        checks.check_indices(indices, q, self._options.selector is None, length)
         if sinks is not None:
-            _checks.check_sinks(sinks, q)
+            checks.check_sinks(sinks, q)
             sinks = sinks.contiguous()
         query = Query(
             q=q,
@@ -185,8 +185,8 @@ class KVStream(torch.nn.Module):
 
     def _check_input(self, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor | None:
         held = self._engine.store.window if self._engine else None
-        _checks.check_kv(k, v, self._kv_heads, self._head_dim, held)
-        return _checks.checked_mask(mask, k)
+        checks.check_kv(k, v, self._kv_heads, self._head_dim, held)
+        return checks.checked_mask(mask, k)
 
     def _run(self, k: Tensor, method: Callable[..., None], *args: Any) -> None:
         """A first call makes the engine, and keeps it only if the call succeeds."""

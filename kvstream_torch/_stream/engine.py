@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ._backends import choose_backend
-from ._options import Options
-from ._pool import Pool
-from ._prefill import prefill
-from ._selector import Selector
-from ._stats import Stats, hit_rate
-from ._store import Store
-from ._tensors import tensor_bytes
-from .kernels.buffers import Query, Selection
-from .kernels.layout import COVERAGE_UNIT, MAX_QUERIES, MINMAX, sealed_groups
+from .._base.options import Options
+from .._base.tensors import tensor_bytes
+from ..kernels.buffers import Query, Selection
+from ..kernels.layout import COVERAGE_UNIT, MAX_QUERIES, MINMAX, sealed_groups
+from .backends import choose_backend
+from .pool import Pool
+from .prefill import prefill
+from .selector import Selector
+from .stats import Stats, hit_rate
+from .store import Store
 
 
 @dataclass(frozen=True)

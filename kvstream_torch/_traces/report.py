@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from .._files import StrPath
-from .._options import parse_number, parse_size
+from .._base.files import StrPath
+from .._base.options import parse_number, parse_size
 from ..kernels.cpu.vector_math import Array
 from ..kernels.policy import gain_growth
 from .policies import POLICIES, Rules, run_policy

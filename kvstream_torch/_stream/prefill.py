@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from ._store import Store
-from .kernels.buffers import Query
-from .kernels.reference.cells import capped
+from ..kernels.buffers import Query
+from ..kernels.reference.cells import capped
+from .store import Store
 
 _QUERY_TILE = 128
 _KEY_TILE = 2048

@@ -13,11 +13,11 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ._ram import check_ram
-from ._tensors import synchronize
-from .kernels.backend import load_kernels
-from .kernels.buffers import SealedGroup
-from .kernels.layout import Layout
+from .._base.ram import check_ram
+from .._base.tensors import synchronize
+from ..kernels.backend import load_kernels
+from ..kernels.buffers import SealedGroup
+from ..kernels.layout import Layout
 
 _MIN_CHUNK_GROUPS = 16  # the unusable end of a chunk is then under a sixteenth of it
 _MAX_CHUNK_BYTES = 2**28

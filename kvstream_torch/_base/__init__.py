@@ -1,0 +1,1 @@
+"""Options, files and memory: what every other folder may use."""

@@ -1,0 +1,1 @@
+"""Every flag. This imports nothing heavy, so that --help answers at once."""

@@ -1,0 +1,55 @@
+"""Flags of the commands that measure."""
+
+from typing import Any
+
+from ..._measure.shapes import SHAPES
+from .common import add_cache, add_device, add_encoding, add_model, add_plot, add_size
+
+
+def parity(parser: Any) -> None:
+    add_device(parser)
+    add_size(parser, "--context", 8192, "tokens stored before the first call", least=512)
+    add_size(parser, "--calls", 24, "for each format and policy")
+    add_size(parser, "--seed", 0, "", least=0)
+    add_cache(parser, "format", "evict", "backend", title="narrow the check; lists take commas")
+
+
+def bench(parser: Any) -> None:
+    subject = parser.add_mutually_exclusive_group()
+    subject.add_argument(
+        "--shape",
+        type=str.lower,
+        choices=SHAPES,
+        default=next(iter(SHAPES)),
+        help="a model with random weights (default %(default)s)",
+    )
+    subject.add_argument("--model", help="a real model instead: a hub name or a folder")
+    subject.add_argument(
+        "--attention",
+        metavar="4x4x64",
+        help="one layer's attention instead: KV heads x query heads for each x head size",
+    )
+    add_size(parser, "--layers", None, "build only this many layers of --shape")
+    add_device(parser)
+    parser.add_argument("--contexts", default="1k,8k,32k,128k", help="(default %(default)s)")
+    parser.add_argument(
+        "--caches",
+        help="from kvstream, kvstream:POLICY, static, dynamic, quantized and offloaded "
+        "(default: ours and every peer that the device can run)",
+    )
+    add_size(parser, "--tokens", 16, "decode steps timed for each cache")
+    add_size(parser, "--prefill", 1024, "longer contexts are filled with random data", least=0)
+    add_size(parser, "--prefill-rounds", 1, "prefills timed for each cache")
+    add_plot(parser, "time against context")
+    add_cache(parser)
+
+
+def evaluate(parser: Any) -> None:
+    parser.add_argument("text", metavar="TEXT_FILE", help="or - for stdin")
+    add_encoding(parser)
+    add_model(parser)
+    add_size(parser, "--context", None, "tokens prefilled (default 8k, or as many as fit)")
+    add_size(parser, "--tokens", 256, "tokens scored after them")
+    parser.add_argument("--needles", action="store_true", help="also hide 12 facts and ask each")
+    add_plot(parser, "loss and misses")
+    add_cache(parser, title="settings; lists take commas, and every combination runs")

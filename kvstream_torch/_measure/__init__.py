@@ -1,0 +1,1 @@
+"""What a setting costs and loses: evaluate, plan, bench and parity."""

@@ -1,1 +1,0 @@
-"""Offline replay of selection traces. It imports neither torch nor transformers."""

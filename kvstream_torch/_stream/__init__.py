@@ -1,0 +1,1 @@
+"""KVStream and its parts."""

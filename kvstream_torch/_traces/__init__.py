@@ -1,0 +1,1 @@
+"""Selection traces. Only `dump` imports torch, so replay runs without it."""
