@@ -5,6 +5,8 @@ from setuptools import find_packages, setup
 KERNELS = ["kvstream_torch.kernels"] + [
     f"kvstream_torch.kernels.{backend}" for backend in ("cpu", "reference", "triton")
 ]
+SERVE = ["fastapi>=0.115", "uvicorn>=0.30"]
+PEERS = ["accelerate", "openai", "peft", "torchao"]  # what the tests use beside the cache
 
 with open("README.md", encoding="utf-8") as readme:
     long_description = readme.read()
@@ -20,6 +22,7 @@ setup(
     package_dir={"kvstream_torch.kernels": "kernels"},
     package_data={"kvstream_torch": ["py.typed"]},
     install_requires=[
+        "charset-normalizer>=3.4",
         "numba>=0.61",
         "numpy>=1.26",
         "safetensors>=0.5",
@@ -30,7 +33,8 @@ setup(
     ],
     extras_require={
         "plot": ["matplotlib>=3.8"],
-        "dev": ["accelerate", "matplotlib>=3.8", "mypy", "pytest", "pytest-xdist", "ruff"],
+        "serve": SERVE,
+        "dev": [*SERVE, *PEERS, "matplotlib>=3.8", "mypy", "pytest", "pytest-xdist", "ruff"],
     },
     entry_points={"console_scripts": ["kvstream = kvstream_torch._cli:main"]},
 )

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, fields
+from fractions import Fraction
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,6 +12,8 @@ from ..kernels.layout import FORMATS, SELECTORS, Layout, make_layout, round_up
 from ..kernels.policy import POLICIES
 
 BACKENDS = ("auto", "triton", "cpu", "reference")
+PREFILLS = ("sparse", "dense", "stepwise")
+SCANS = ("shortlist", "full")
 PAGES = (4, 8, 16, 32, 64)
 MIN_BUDGET = 256
 MAX_SIZE = 2**30  # kernels count cells in int32
@@ -27,6 +30,9 @@ class Options:
     stickiness: float = 4.0
     page: int = 16
     backend: str = "auto"
+    prefill: str = "dense"
+    threshold: float = 0.0
+    scan: str = "full"
 
     @classmethod
     def parse(cls, **given: Any) -> "Options":
@@ -51,6 +57,9 @@ class Options:
             stickiness=parse_number("stickiness", raw.stickiness, 1, 1e6),
             page=page,
             backend=parse_choice("backend", raw.backend, BACKENDS),
+            prefill=parse_choice("prefill", raw.prefill, PREFILLS),
+            threshold=parse_number("threshold", raw.threshold, 0, 1),
+            scan=parse_choice("scan", raw.scan, SCANS),
         )
 
     @property
@@ -67,12 +76,12 @@ class Options:
 
 
 def parse_size(name: str, value: object, least: int = 1, most: int = MAX_SIZE) -> int:
-    """A whole number, or text such as '32k' (k is 1024, m is 1024 k)."""
+    """A whole number, or text such as '32k' (k is 1024, m is 1024 k, and so on to g and t)."""
     size = None
     if isinstance(value, str):
-        if match := re.fullmatch(r"(-?\d{1,18}(?:\.\d+)?) ?([km]?)", value.strip().lower()):
-            number = float(match[1]) * {"": 1, "k": 2**10, "m": 2**20}[match[2]]
-            size = int(number) if match[2] or number.is_integer() else None
+        if match := re.fullmatch(r"(-?\d{1,18}(?:\.\d+)?) ?([kmgt]?)", value.strip().lower()):
+            number = Fraction(match[1]) * 1024 ** " kmgt".index(match[2] or " ")
+            size = int(number) if match[2] or number.denominator == 1 else None
     elif isinstance(value, Integral) and not isinstance(value, bool):
         size = int(value)
     if size is None:
@@ -81,6 +90,13 @@ def parse_size(name: str, value: object, least: int = 1, most: int = MAX_SIZE) -
         bound = f"at least {least}" if size < least else f"at most {most}"
         raise ValueError(f"{name} must be {bound}, not {value}")
     return size
+
+
+def parse_bytes(name: str, value: object) -> int:
+    """A size in bytes, which may also be written '24GB' or '24 GiB'. Both mean '24g'."""
+    if isinstance(value, str):
+        value = re.sub(r"(?i)(?<=[kmgt])i?b$|(?<=\d) ?b$", "", value.strip())
+    return parse_size(name, value, least=0, most=2**60)
 
 
 def parse_number(name: str, value: object, least: float, most: float) -> float:

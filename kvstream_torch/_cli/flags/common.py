@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from ..._base.options import BACKENDS, PAGES, Options, parse_number, parse_size
+from ..._base.options import BACKENDS, PAGES, PREFILLS, SCANS, Options, parse_number, parse_size
 from ...kernels.layout import FORMATS, SELECTORS
 from ...kernels.policy import POLICIES
 
@@ -14,7 +14,10 @@ _CACHE_FLAGS = {  # option: (flag, help)
     "resident": ("--kv-resident", "cells in each pool on the device"),
     "evict": ("--kv-evict", f"the eviction policy: {', '.join(POLICIES)}"),
     "half_life": ("--kv-half-life", "calls over which an lrfu score halves"),
-    "budget": ("--kv-budget", "cells that a query attends to, or 'all'"),
+    "budget": ("--kv-budget", "the most cells that a query attends to, or 'all'"),
+    "threshold": ("--kv-threshold", "the share of attention below which a page is left out"),
+    "prefill": ("--kv-prefill", f"how a prompt is read: {', '.join(PREFILLS)}"),
+    "scan": ("--kv-scan", f"which groups a decoding query weighs: {', '.join(SCANS)}"),
     "selector": ("--kv-select", f"how pages are weighed: {', '.join(SELECTORS)}"),
     "stickiness": ("--kv-stickiness", "the favour shown to the last query's pages; 1 is none"),
     "page": ("--kv-page", f"cells in a page: {', '.join(map(str, PAGES))}"),
