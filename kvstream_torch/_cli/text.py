@@ -1,47 +1,51 @@
 """Reading text as editors and shells save it."""
 
-import codecs
+import math
+import os
 import sys
 from pathlib import Path
 
-_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it goes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+from charset_normalizer import from_bytes
+
+from .output import note
+
+_UNMARKED = ("utf_16_le", "utf_16_be")
+_REMEDY = "name its encoding with --encoding, such as --encoding cp1252"
 
 
 def read_text(path: str, encoding: str | None) -> str:
     """The file, or standard input for '-', with no byte-order mark and with Unix line ends."""
     name = "standard input" if path == "-" else path
     try:
-        data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
+        file = Path(os.path.expanduser(path))
+        data = sys.stdin.buffer.read() if path == "-" else file.read_bytes()
     except OSError as error:
         raise ValueError(f"cannot read {name}: {error.strerror}; check the path") from None
-    encoding = encoding or _detect(data)
-    remedy = "name its encoding with --encoding, such as --encoding cp1252"
+    codec = encoding or _unicode_codec(data)
+    label = codec.upper().replace("_", "-")
     try:
-        text = data.decode(encoding)
+        text = data.decode(codec)
     except LookupError:
-        raise ValueError(f"--encoding {encoding} is unknown; try utf-8 or cp1252") from None
+        raise ValueError(f"--encoding {codec} is unknown; try utf-8 or cp1252") from None
     except UnicodeError as error:
         offset = getattr(error, "start", 0)
-        raise ValueError(f"{name} is not {encoding.upper()} at byte {offset}; {remedy}") from None
+        raise ValueError(f"{name} is not {label} at byte {offset}; {_REMEDY}") from None
     if "\0" in text:
-        raise ValueError(f"{name} holds NUL characters, so it is not {encoding.upper()}; {remedy}")
+        raise ValueError(f"{name} holds NUL characters, so it is not {label} text; {_REMEDY}")
     text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise ValueError(f"{name} is empty; give it some text")
+    if not encoding and codec in _UNMARKED:
+        note(f"note: {name} has no byte-order mark, and is read as {label}; --encoding overrides")
     return text
 
 
-def _detect(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # With no mark, UTF-16 shows in the zero halves of its spaces, digits and Latin letters.
-    even, odd = data[::2].count(0), data[1::2].count(0)
-    if len(data) % 2 == 0 and max(even, odd) > max(8 * min(even, odd), len(data) // 32):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+def _unicode_codec(data: bytes) -> str:
+    """Code pages are no candidates: each decodes any file, and a wrong guess changes letters.
+    Nor is unmarked UTF-16 without zero bytes, since it too would decode them, as Chinese."""
+    unmarked = _UNMARKED if 32 * data.count(0) > len(data) else ("utf_8",)
+    candidates = ["utf_16", "utf_32", *unmarked]
+    matches = from_bytes(data, cp_isolation=candidates, threshold=math.inf)
+    # The library's own ranking takes a few words in the wrong byte order for Chinese too.
+    best = max(matches, key=lambda match: len(str(match).encode("ascii", "ignore")), default=None)
+    return best.encoding if best else "utf_8"

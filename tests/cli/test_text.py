@@ -1,0 +1,55 @@
+import pytest
+
+from kvstream_torch._cli.text import read_text
+
+TEXTS = ["a", "Hi", "???", "1+1", "café\n", "Привет, мир!", "你好，世界。\n", "\x1b[31mred 😀\n"]  # noqa: RUF001
+TEXTS += ["# coding: latin-1\né\n", "A line of prose, and then another.\n" * 200]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data, encoding=None):
+        (tmp_path / "file").write_bytes(data)
+        return read_text(str(tmp_path / "file"), encoding)
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_unicode_of_any_length_needs_no_flag(read, encoding):
+    for text in TEXTS:
+        assert read(("\ufeff" + text.replace("\n", "\r\n")).encode(encoding)) == text
+        if "32" not in encoding:
+            assert read(text.encode(encoding)) == text
+
+
+def test_a_guessed_byte_order_is_named(read, capsys):
+    read("Hi".encode("utf-16"))
+    assert not capsys.readouterr().err
+    read("Hi".encode("utf-16-be"))
+    assert "UTF-16-BE" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("café", "cp1252"), ("Zażółć", "cp1250"), ("Привет", "cp1251"), ("日本語です", "shift_jis")],
+)
+def test_a_legacy_encoding_must_be_named(read, text, encoding):
+    for whole in (text, f"{text}.", f"{text} " * 500):
+        with pytest.raises(ValueError, match=r"not UTF-8 at byte \d+.*--encoding"):
+            read(whole.encode(encoding))
+        assert read(whole.encode(encoding), encoding) == whole
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b"Some plain text. " * 9 + b"\0", "NUL"),
+        (bytes(64), "NUL"),
+        (b"", "empty"),
+        (b"\xff\xfe", "empty"),
+    ],
+)
+def test_what_is_no_text_is_refused(read, data, words):
+    with pytest.raises(ValueError, match=words):
+        read(data)
