@@ -1,25 +1,35 @@
 """Replay's public function, and the settings that it shares with the command."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .._base.files import StrPath
 from .._base.options import parse_number, parse_size
 from ..kernels.cpu.vector_math import Array
 from ..kernels.policy import gain_growth
+from .custom import Factory, check_custom, run_custom
 from .policies import POLICIES, Rules, run_policy
 from .pools import group_by_pool
 from .trace import Trace, read_trace
 
 
-def replay(trace: Trace | StrPath, **settings: Any) -> dict[str, Any]:
+def replay(
+    trace: Trace | StrPath, *, policies: Mapping[str, Factory] | None = None, **settings: Any
+) -> dict[str, Any]:
     """Counts each policy's misses on a trace or a trace file, as `kvstream replay --json` does.
 
     The settings are `slots`, `bytes_per_page`, `page`, `decay` (--lambda), `decay_every`, `gain`
     and `top_frac`. They default to the sidecar's values, and then to the command's.
+
+    `policies` adds your own, as {name: class}. Each pool makes one with its number of slots. It
+    is told of every call by `observe(pages, weights)`. When a call needs slots, `evict(candidates,
+    count)` returns `count` of the resident pages in `candidates`, the least recently used first.
     """
-    return Replay(trace if isinstance(trace, Trace) else read_trace(trace), **settings).report()
+    if policies is not None:
+        check_custom(policies)
+    trace = trace if isinstance(trace, Trace) else read_trace(trace)
+    return Replay(trace, **settings).report(policies)
 
 
 class Replay:
@@ -70,8 +80,11 @@ class Replay:
             rules = rules._replace(growth=gain_growth(0.5 ** (1 / half_life)))
         return run_policy(self.pools, policy, slots, rules, self.progress)
 
-    def report(self) -> dict[str, Any]:
-        rows = {name: self._row(*self.run(name, self.slots).sum(0).tolist()) for name in POLICIES}
+    def report(self, custom: Mapping[str, Factory] | None = None) -> dict[str, Any]:
+        counts = {name: self.run(name, self.slots) for name in POLICIES}
+        for name, factory in (custom or {}).items():
+            counts[name] = run_custom(self.pools, name, factory, self.slots)
+        rows = {name: self._row(*pools.sum(0).tolist()) for name, pools in counts.items()}
         rows["compulsory"] = self._row(self.unique, 0) | {"hit_pct": None}
         totals = {"calls": len(self.pools.starts), "lookups": self.lookups, "unique": self.unique}
         return totals | {"slots": self.slots, "policies": rows}

@@ -1,6 +1,7 @@
 """The JSON file beside a trace, which describes the pools that made it."""
 
 import json
+import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -25,7 +26,7 @@ class Sidecar:
 
 
 def sidecar_path(trace: StrPath) -> Path:
-    return Path(f"{trace}.json")
+    return Path(f"{os.path.expanduser(trace)}.json")
 
 
 def write_sidecar(trace: StrPath, sidecar: Sidecar) -> None:

@@ -1,5 +1,6 @@
 """Reading traces: int32 pool, int32 k, k int32 pages and k float32 weights to a record."""
 
+import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -56,7 +57,7 @@ class Trace:
 
 def read_trace(path: StrPath, *, allow_truncated: bool = False) -> Trace:
     """Reads a trace and its sidecar. A bad record raises a ValueError with its byte offset."""
-    path = Path(path)
+    path = Path(os.path.expanduser(path))
     if not path.exists() or path.is_dir():
         raise FileNotFoundError(f"there is no trace file at {path}; make one with --dump-kv-select")
     # Mapped, so that a large file which is no trace fails before it has been read.
