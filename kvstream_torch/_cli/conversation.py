@@ -59,7 +59,7 @@ class Conversation:
     def answer(self, tokens: list[int], most: int) -> Answer:
         ids = torch.tensor([tokens], device=self.model.device)
         streamer = _Streamer(self.tokenizer, silent=self.args.json)
-        sampling = {"temperature": self.args.temperature} if self.args.temperature else {}
+        sampling = {"temperature": self.args.temperature} if self.args.temperature > 1e-5 else {}
         output = self.model.generate(
             ids,
             attention_mask=torch.ones_like(ids),

@@ -1,26 +1,31 @@
 """Flags of the commands that run or replay a job."""
 
+import argparse
 from dataclasses import fields
+from os.path import expanduser
 from typing import Any
 
+from ..._base.options import parse_size
 from ..._traces.synthetic import PATTERNS, Shape
 from .common import add_cache, add_encoding, add_model, add_number, add_plot, add_size
+
+SEEDS = range(-(2**63), 2**64)  # what torch.manual_seed takes
 
 
 def generate(parser: Any) -> None:
     add_model(parser)
     parser.add_argument("--prompt", help="the prompt; with --prompt-file, a question to follow it")
-    parser.add_argument("--prompt-file", metavar="PATH", help="a text file, or - for stdin")
+    _add_path(parser, "--prompt-file", "a text file, or - for stdin")
     add_encoding(parser)
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     parser.add_argument("--chat", action="store_true", help="go on, with a turn for each line")
     add_size(parser, "--max-new-tokens", 128, "the longest answer")
     add_number(parser, "--temperature", 0, (0, 100), "0 is greedy")
-    add_size(parser, "--seed", 0, "for sampling", least=0)
+    parser.add_argument("--seed", type=seed, default=0, help="for sampling (default 0)")
     add_size(parser, "--prefill-chunk", 1024, "tokens prefilled at once", least=32)
-    parser.add_argument("--dump-kv-select", metavar="PATH", help="write a trace for replay")
-    parser.add_argument("--save-cache", metavar="PATH", help="save the prefilled document")
-    parser.add_argument("--load-cache", metavar="PATH", help="resume from a saved document")
+    _add_path(parser, "--dump-kv-select", "write a trace for replay")
+    _add_path(parser, "--save-cache", "save the prefilled document")
+    _add_path(parser, "--load-cache", "resume from a saved document")
     add_cache(parser)
 
 
@@ -44,3 +49,18 @@ def replay(parser: Any) -> None:
     for field in fields(Shape):
         least = 0 if field.name in ("tail", "task", "oneshot", "seed") else 1
         add_size(patterns, f"--{field.name}", field.default, "", least=least, most=2**31 - 1)
+
+
+def seed(value: str) -> int:
+    try:
+        number = int(value)
+    except ValueError:
+        number = parse_size("seed", value, least=0, most=SEEDS[-1])  # such as 1k
+    if number not in SEEDS:
+        raise argparse.ArgumentTypeError(f"it must be from -2^63 to 2^64 - 1, not {value}")
+    return number
+
+
+def _add_path(parser: Any, flag: str, text: str) -> None:
+    """A shell leaves the ~ alone in quotes, and in --flag=~/path."""
+    parser.add_argument(flag, type=expanduser, metavar="PATH", help=text)
