@@ -6,7 +6,7 @@ unless a comment says otherwise.
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -60,27 +60,80 @@ class Query:
     sinks: Tensor | None  # [H * G]: a logit for each head that takes mass and has no value
 
 
-@dataclass(eq=False)
-class Selection(Buffers):
-    """What T queries attend to. It stays valid until the next call on the same stream."""
+class Rule(NamedTuple):
+    """How pages are chosen."""
 
-    budget: int  # cells; 0 for no limit
+    budget: int  # the most cells for one query; 0 for no limit
     stickiness: float
+
+
+@dataclass(eq=False)
+class Past(Buffers):
+    """What select remembers from one call to the next."""
+
     history: Tensor  # int64 [B, H, pages]: bit n % 64, chosen by the query that saw n cells
     coverage: Tensor  # int64 [B, H, 2]: running sums of estimated share (in 2^-20) and of queries
-    visible: Tensor | None  # uint8 [B, T, cells]: the caller's own selection
+
+
+@dataclass(eq=False)
+class Estimate(Buffers):
+    """What scan tells select."""
+
     scores: Tensor  # float32 [B, H, T, G, pages + 1]: log2 of each page's mass, the window's last
     ranks: Tensor  # int32 [B, H, pages]: scratch
+
+
+@dataclass(eq=False)
+class Choice(Buffers):
+    """What each query attends to, besides its window."""
+
+    pages: Tensor  # int32 [B, H, T, most]: ascending
+    counts: Tensor  # int32 [B, H, T]
+    visible: Tensor | None  # uint8 [B, H or 1, T, cells]: the caller's own selection
+
+
+@dataclass(eq=False)
+class Call(Buffers):
+    """What a pool is asked for: the union of the queries' pages."""
+
+    pages: Tensor  # int32 [B, H, most]: ascending
+    counts: Tensor  # int32 [B, H]
+    sealed_counts: Tensor  # int32 [B, H]: pages that exist
     weights: Tensor  # float32 [B, H, pages]: the most that a query which chose the page gave it
     nearness: Tensor  # float32 [B, H, pages]: min(1, weight / weight at the cut), for forecast
-    chosen: Tensor  # int32 [B, H, T, most]: each query's pages, ascending
-    chosen_counts: Tensor  # int32 [B, H, T]
-    called: Tensor  # int32 [B, H, most]: their union, ascending
-    called_counts: Tensor  # int32 [B, H]
-    sealed_counts: Tensor  # int32 [B, H]: pages that exist
-    missed: Tensor  # int32 [B, H, most]: written by resolve, read by fetch
-    missed_counts: Tensor  # int32 [B, H]
+
+
+@dataclass(eq=False)
+class Misses(Buffers):
+    """What resolve tells fetch."""
+
+    pages: Tensor  # int32 [B, H, most]
+    counts: Tensor  # int32 [B, H]
+
+
+@dataclass(eq=False)
+class Selection(Buffers):
+    """What the kernels of one step hand on, in order. It is valid until the stream's next call."""
+
+    rule: Rule
+    past: Past
+    estimate: Estimate
+    choice: Choice
+    call: Call
+    misses: Misses
     partials: Tensor  # float32 [B, H, T, splits + 1, G, width + 2]: sums, then peak and mass
+
+    @property
+    def called(self) -> Tensor:
+        return self.call.pages
+
+    @property
+    def called_counts(self) -> Tensor:
+        return self.call.counts
+
+    @property
+    def weights(self) -> Tensor:
+        return self.call.weights
 
 
 @dataclass(eq=False)

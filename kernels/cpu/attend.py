@@ -70,8 +70,8 @@ class _Softmax(NamedTuple):
 
 @viewing
 def _arrays_of(selection: Selection) -> Any:
-    tensors = selection.partials, selection.chosen, selection.chosen_counts, selection.visible
-    return list(map(as_array, tensors))
+    choice = selection.choice
+    return list(map(as_array, (selection.partials, choice.pages, choice.counts, choice.visible)))
 
 
 def attend(
@@ -177,7 +177,7 @@ def _add_window(
         end = cells.counts[row, cells.lengths[row, 0]]
     for index in range(end - groups * GROUP):
         cell, codec = window_cell(index, groups), cells.window_codec
-        if not visible.size or visible[row, token, cell]:
+        if not visible.size or visible[row, head % visible.shape[1], token, cell]:
             decode_raw(codec, window_address(cells, row, head, 0, cell), softmax.keys, filled)
             decode_raw(codec, window_address(cells, row, head, 1, cell), softmax.values, filled)
             filled += 1
@@ -200,6 +200,7 @@ def _add_pages(
 ) -> None:
     keep_loops_rolled()
     filled, digest, cell_bytes = 0, 0, layout.page_bytes // layout.page
+    visible = pages.visible
     for index, page in enumerate(chosen):
         address = _locate(layout, table, pages, row, head, page)
         ahead = _locate(layout, table, pages, row, head, chosen[min(index + 1, len(chosen) - 1)])
@@ -208,10 +209,8 @@ def _add_pages(
         for cell in range(layout.page):
             for at in range(cell * cell_bytes, (cell + 1) * cell_bytes, 64):
                 prefetch(ahead + at)
-            if (
-                not pages.visible.size
-                or pages.visible[row, token, FIRST + page * layout.page + cell]
-            ):
+            number = FIRST + page * layout.page + cell
+            if not visible.size or visible[row, head % visible.shape[1], token, number]:
                 decode_key(layout, address, cell, digest, softmax.keys, filled)
                 decode_value(layout, address, cell, softmax.values, filled)
                 filled += 1

@@ -64,7 +64,7 @@ def arrays_of(kind: Any) -> Callable[[Any], Any]:
 
 def as_array(tensor: Tensor | None) -> Array:
     """None is `visible`, when the caller has marked nothing."""
-    return np.empty((0, 0, 0), np.uint8) if tensor is None else tensor.numpy()
+    return np.empty((0, 0, 0, 0), np.uint8) if tensor is None else tensor.numpy()
 
 
 def as_bytes(tensor: Tensor) -> Array:

@@ -9,11 +9,11 @@ from .simd import memory
 from .vector_math import Array
 
 slots_of = viewing(lambda pool: (pool.data.numpy(), pool.slot_of.numpy()))
-_misses_of = viewing(lambda selection: (selection.missed.numpy(), selection.missed_counts.numpy()))
+_misses_of = viewing(lambda misses: (misses.pages.numpy(), misses.counts.numpy()))
 
 
 def fetch(store: StoreBuffers, pool: PoolBuffers, selection: Selection) -> None:
-    _fetch(store.layout, cells_of(store).table, *slots_of(pool), *_misses_of(selection))
+    _fetch(store.layout, cells_of(store).table, *slots_of(pool), *_misses_of(selection.misses))
 
 
 @threaded_kernel

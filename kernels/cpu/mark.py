@@ -1,3 +1,4 @@
+import numpy as np
 from torch import Tensor
 
 from ..buffers import StoreBuffers
@@ -16,9 +17,9 @@ def mark(store: StoreBuffers, indices: Tensor, visible: Tensor) -> None:
 def _mark(cells: Cells, indices: Array, visible: Array, faults: Array) -> None:
     for row in range(indices.shape[0]):
         counts = cells.counts[row]
-        for token in range(indices.shape[1]):
-            for position in indices[row, token]:
+        for head, token in np.ndindex(indices.shape[1:3]):
+            for position in indices[row, head, token]:
                 if position < -1 or position >= cells.lengths[row, 0]:
                     faults[row, 0] = BAD_INDEX
                 elif position >= 0 and counts[position + 1] > counts[position]:
-                    visible[row, token, counts[position]] = 1
+                    visible[row, head, token, counts[position]] = 1

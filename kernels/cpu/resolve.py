@@ -31,35 +31,43 @@ class _Pools(NamedTuple):
 
 
 class _Call(NamedTuple):
-    called: Array
-    called_counts: Array
+    pages: Array
+    counts: Array
     sealed_counts: Array
     nearness: Array
-    missed: Array
-    missed_counts: Array
 
 
-_pools_of, _call_of = arrays_of(_Pools), arrays_of(_Call)
+class _Misses(NamedTuple):
+    pages: Array
+    counts: Array
+
+
+_pools_of, _call_of, _misses_of = map(arrays_of, (_Pools, _Call, _Misses))
 
 
 def resolve(pool: PoolBuffers, selection: Selection) -> None:
-    _resolve(_pools_of(pool), _call_of(selection), pool.policy, pool.growth)
+    call, misses = _call_of(selection.call), _misses_of(selection.misses)
+    _resolve(_pools_of(pool), call, misses, pool.policy, pool.growth)
 
 
 @threaded_kernel
-def _resolve(threads: int, pools: _Pools, call: _Call, policy: int, growth: float) -> None:
+def _resolve(
+    threads: int, pools: _Pools, call: _Call, misses: _Misses, policy: int, growth: float
+) -> None:
     for pool in prange(pools.cursor.size):
-        _resolve_pool(pools, call, policy, growth, divmod(np.int64(pool), pools.cursor.shape[1]))
+        _resolve_pool(
+            pools, call, misses, policy, growth, divmod(np.int64(pool), pools.cursor.shape[1])
+        )
 
 
 @helper
 def _resolve_pool(
-    pools: _Pools, call: _Call, policy: int, growth: float, at: tuple[int, int]
+    pools: _Pools, call: _Call, misses: _Misses, policy: int, growth: float, at: tuple[int, int]
 ) -> None:
-    pages = call.called[at][: call.called_counts[at]]
+    pages = call.pages[at][: call.counts[at]]
     slot_of, page_in, used = pools.slot_of[at], pools.page_in[at], pools.used[at]
-    call.missed_counts[at] = list_misses(pages, slot_of, call.missed[at])
-    missed, overflows = call.missed[at][: call.missed_counts[at]], 0
+    misses.counts[at] = list_misses(pages, slot_of, misses.pages[at])
+    missed, overflows = misses.pages[at][: misses.counts[at]], 0
     if not len(pages):
         return
     if policy == CLOCK:

@@ -54,13 +54,13 @@ _STRETCH = 16  # groups whose scores are finished together, as whole vectors
 _INT16_CHANNELS = 128  # how many channels' products int16 pairs can sum: 64 * 3 * 127 < 2^15
 
 
-_scores_of = viewing(lambda selection: selection.scores.numpy())
+_scores_of = viewing(lambda estimate: estimate.scores.numpy())
 
 
 def scan(buffers: StoreBuffers, query: Query, selection: Selection) -> None:
-    if buffers.capacity > selection.budget:
-        scores = _scores_of(selection)
-        _scan(buffers.layout, cells_of(buffers), *queries_of(query), selection.budget, scores)
+    if buffers.capacity > selection.rule.budget:
+        scores = _scores_of(selection.estimate)
+        _scan(buffers.layout, cells_of(buffers), *queries_of(query), selection.rule.budget, scores)
 
 
 @threaded_kernel

@@ -5,7 +5,7 @@ from numba import prange
 
 from ..buffers import Selection, StoreBuffers
 from ..layout import COVERAGE_UNIT, FIRST, GROUP, HISTORY, Layout
-from .cells import Cells, arrays_of, cells_of, query_cells, sealed_groups
+from .cells import Cells, as_array, cells_of, query_cells, sealed_groups, viewing
 from .compile import helper, inline, threaded_kernel
 from .simd import LANES, larger, largest, load, multiply_add, splat, store, total, view
 from .vector_math import LOWEST, Array, exp2, first_lanes, zeros
@@ -27,11 +27,16 @@ class _Arrays(NamedTuple):
     sealed_counts: Array
 
 
-_arrays_of = arrays_of(_Arrays)
+@viewing
+def _arrays_of(selection: Selection) -> _Arrays:
+    past, choice, call = selection.past, selection.choice, selection.call
+    tensors = choice.visible, past.history, past.coverage, selection.estimate.scores
+    lists = choice.pages, choice.counts, call.pages, call.counts, call.sealed_counts
+    return _Arrays(*map(as_array, (*tensors, call.weights, call.nearness, *lists)))
 
 
 def select(buffers: StoreBuffers, selection: Selection) -> None:
-    rule = selection.budget, selection.stickiness
+    rule = selection.rule.budget, selection.rule.stickiness
     _select(buffers.layout, cells_of(buffers), _arrays_of(selection), *rule)
 
 
@@ -87,7 +92,9 @@ def _select_pool(
         else:
             for page in range(pages):
                 start = FIRST + page * layout.page
-                if not visible.size or _any(visible[row, token], start, start + layout.page):
+                if not visible.size or _any(
+                    visible[row, head % visible.shape[1], token], start, start + layout.page
+                ):
                     chosen[taken], weights[page] = page, 1
                     taken += 1
         arrays.chosen_counts[row, head, token] = taken

@@ -5,8 +5,21 @@ from ..buffers import StoreBuffers
 from ..layout import GROUP, MINMAX, NO_SKETCH, Layout
 from .cells import digest_address, page_address
 from .codec import decode_key, moments, to_half
-from .compile import helper, threaded_kernel
-from .simd import LANES, at_least, bitwise_union, larger, load, memory, smaller, store
+from .compile import helper, inline, threaded_kernel
+from .half import from_half
+from .simd import (
+    LANES,
+    at_least,
+    bitwise_union,
+    broadcast,
+    convert,
+    larger,
+    load,
+    memory,
+    multiply_add,
+    smaller,
+    store,
+)
 from .vector_math import Array
 
 _SHIFTS = np.array([8 * (channel % 4) + 2 * (channel // 4) for channel in range(16)], np.int32)
@@ -55,3 +68,16 @@ def sketch_group(layout: Layout, table: Array, row: int, head: int, group: int) 
                 gap = load(keys, (cell, at)) - mean
                 codes = at_least(gap, deviation * -1) + at_least(gap, 0) + at_least(gap, deviation)
                 words[at // LANES * GROUP + cell] = bitwise_union(codes << load(_SHIFTS, 0))
+
+
+@inline
+def decode_sketch(layout: Layout, sketch: int, out: Array) -> None:
+    """Fills float32 out[GROUP, width] with the keys that a two-bit sketch stands for."""
+    header, words = memory(sketch, np.uint16), memory(sketch + 4 * layout.width, np.int32)
+    shifts = load(_SHIFTS, 0)
+    for at in range(0, layout.width, LANES):
+        deviation = from_half(load(header, layout.width + at))
+        lowest = multiply_add(deviation, -1.5, from_half(load(header, at)))
+        for cell in range(GROUP):
+            codes = (broadcast(words, at // LANES * GROUP + cell) >> shifts) & 3
+            store(out, (cell, at), multiply_add(convert(codes, np.float32), deviation, lowest))

@@ -16,19 +16,20 @@ def attend(
     Padding, and a query that sees nothing, get zeros.
     """
     layout, heads = store.layout, store.window.shape[1]
+    choice, visible = selection.choice, selection.choice.visible
     out = out.zero_().unflatten(2, (heads, -1))
     for row, token, count in real_queries(store, out.shape[1]):
-        raw = window_cells(count, count if selection.visible is None else row_cells(store, row))
+        raw = window_cells(count, count if visible is None else row_cells(store, row))
         window = read_window(store, row, raw).float()
         for head, q in enumerate(head_queries(store, query, row, token)):
-            pages = selection.chosen[row, head, token, : selection.chosen_counts[row, head, token]]
+            pages = choice.pages[row, head, token, : choice.counts[row, head, token]]
             kv = window[head]
             if len(pages):
                 kv = torch.cat([kv, _read_pages(store, pool, row, head, pages)], 1)
-            if selection.visible is not None:
+            if visible is not None:
                 sealed = FIRST + pages[:, None] * layout.page + torch.arange(layout.page).to(pages)
                 cells = torch.cat([pages.new_tensor(raw), sealed.flatten()])
-                kv = kv[:, selection.visible[row, token, cells].bool()]
+                kv = kv[:, visible[row, head % visible.shape[1], token, cells].bool()]
             logits = capped(q @ kv[0].T, query.softcap)
             if query.sinks is not None:
                 logits = torch.cat([logits, query.sinks.view(heads, -1, 1)[head].float()], 1)

@@ -8,7 +8,7 @@ from ..buffers import PoolBuffers, Selection, StoreBuffers
 def fetch(store: StoreBuffers, pool: PoolBuffers, selection: Selection) -> None:
     """Copies each missed page that got a slot from RAM into it."""
     for row, head in product(*map(range, pool.cursor.shape)):
-        pages = selection.missed[row, head, : selection.missed_counts[row, head]]
+        pages = selection.misses.pages[row, head, : selection.misses.counts[row, head]]
         for page, slot in zip(pages.tolist(), pool.slot_of[row, head, pages].tolist(), strict=True):
             if slot >= 0:
                 pool.data[row, head, slot] = stored_page(store, row, head, page)

@@ -5,13 +5,14 @@ from ..layout import BAD_INDEX
 
 
 def mark(store: StoreBuffers, indices: Tensor, visible: Tensor) -> None:
-    """Turns positions [B, T, n] into a flag for each cell. -1 and padding name no cell."""
+    """Turns positions [B, H or 1, T, n] into a flag for each cell. -1 and padding name no cell."""
     visible.zero_()
     for row, length in enumerate(store.lengths[:, 0].tolist()):
         counts = store.counts[row].long()
-        for token, positions in enumerate(indices[row].long()):
+        lists = indices[row].flatten(0, 1).long()
+        for positions, flags in zip(lists, visible[row].flatten(0, 1), strict=True):
             if ((positions < -1) | (positions >= length)).any():
                 store.faults[row, 0] = BAD_INDEX
             positions = positions[(positions >= 0) & (positions < length)]
             cells = counts[positions]
-            visible[row, token, cells[counts[positions + 1] > cells]] = 1
+            flags[cells[counts[positions + 1] > cells]] = 1

@@ -20,14 +20,14 @@ _Pool = tuple[int, ...]  # (row, head)
 def resolve(pool: PoolBuffers, selection: Selection) -> None:
     """Gives the called pages slots, counts, and lists the misses. An overflow gets no slot."""
     for at in product(*map(range, pool.cursor.shape)):
-        pages = selection.called[at][: selection.called_counts[at]].long()
+        pages = selection.call.pages[at][: selection.call.counts[at]].long()
         slot_of, page_in = pool.slot_of[at], pool.page_in[at]
         hits, missed = pages[slot_of[pages] >= 0], pages[slot_of[pages] < 0]
-        selection.missed[at][: len(missed)] = missed
-        selection.missed_counts[at] = len(missed)
+        selection.misses.pages[at][: len(missed)] = missed
+        selection.misses.counts[at] = len(missed)
         if not len(pages):
             continue
-        _score(pool, at, hits, selection.nearness[at][: selection.sealed_counts[at]])
+        _score(pool, at, hits, selection.call.nearness[at][: selection.call.sealed_counts[at]])
 
         in_use = set(slot_of[hits].tolist())
         victims = (page_in < 0).nonzero()[: len(missed), 0].tolist()

@@ -11,7 +11,7 @@ def scan(store: StoreBuffers, query: Query, selection: Selection) -> None:
     """Fills `scores` for each query whose context is longer than the budget."""
     layout = store.layout
     for row, token, cells in real_queries(store, query.q.shape[2]):
-        if cells <= selection.budget:
+        if cells <= selection.rule.budget:
             continue
         q = head_queries(store, query, row, token)
         digests = [group.digest for group in store.groups[row][: sealed_groups(cells)]]
@@ -19,7 +19,7 @@ def scan(store: StoreBuffers, query: Query, selection: Selection) -> None:
         estimate = _upper_bounds if layout.sketch == MINMAX else _sketched_logits
         pages = capped(estimate(layout, q, sketches), query.softcap).logsumexp(-1)
         keys = read_window(store, row, window_cells(cells, cells))[:, 0].float()
-        scores = selection.scores[row, :, token]
+        scores = selection.estimate.scores[row, :, token]
         scores[..., : pages.shape[-1]] = pages * LOG2_E
         scores[..., -1] = capped(q @ keys.mT, query.softcap).logsumexp(-1) * LOG2_E
 

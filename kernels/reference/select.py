@@ -9,25 +9,25 @@ from .cells import real_queries, row_cells
 def select(store: StoreBuffers, selection: Selection) -> None:
     """Chooses each query's pages in turn, then lists their union for one resolve call."""
     layout = store.layout
-    selection.chosen_counts.zero_()
-    selection.weights.zero_()
-    selection.nearness.zero_()
-    union = torch.zeros_like(selection.history, dtype=torch.bool)
-    for row, token, cells in real_queries(store, selection.chosen.shape[2]):
+    selection.choice.counts.zero_()
+    selection.call.weights.zero_()
+    selection.call.nearness.zero_()
+    union = torch.zeros_like(selection.past.history, dtype=torch.bool)
+    for row, token, cells in real_queries(store, selection.choice.pages.shape[2]):
         pages = sealed_groups(cells) * layout.group_pages
-        history = selection.history[row, :, :pages]
+        history = selection.past.history[row, :, :pages]
         chosen = torch.ones_like(history, dtype=torch.bool)
-        if selection.visible is not None:
-            flags = selection.visible[row, token, FIRST : FIRST + pages * layout.page]
-            chosen &= flags.view(pages, layout.page).bool().any(-1)
+        if selection.choice.visible is not None:
+            flags = selection.choice.visible[row, :, token, FIRST : FIRST + pages * layout.page]
+            chosen &= flags.unflatten(1, (pages, layout.page)).bool().any(-1)
         weights = nearness = chosen.float()
         share = weights.new_ones(len(weights))
-        if 0 < selection.budget < cells:
-            quota = (selection.budget - cells + sealed_groups(cells) * GROUP) // layout.page
-            scores = selection.scores[row, :, token]
+        if 0 < selection.rule.budget < cells:
+            quota = (selection.rule.budget - cells + sealed_groups(cells) * GROUP) // layout.page
+            scores = selection.estimate.scores[row, :, token]
             weights = _softmax_mass(scores, pages)
             was_chosen = (history >> (cells - 1) % HISTORY & 1).bool()
-            ranks = torch.where(was_chosen, weights * selection.stickiness, weights)
+            ranks = torch.where(was_chosen, weights * selection.rule.stickiness, weights)
             top = ranks.argsort(descending=True, stable=True)[:, :quota]
             chosen = torch.zeros_like(chosen).scatter_(1, top, True)
             cut = ranks.gather(1, top[:, -1:]).clamp(min=1e-30)
@@ -36,14 +36,16 @@ def select(store: StoreBuffers, selection: Selection) -> None:
         bit = cells % HISTORY
         history ^= ((history >> bit & 1) ^ chosen.long()) << bit
         union[row, :, :pages] |= chosen
-        selection.weights[row, :, :pages].clamp_(min=weights * chosen)
-        selection.nearness[row, :, :pages].clamp_(min=nearness)
-        selection.coverage[row, :, 0] += (share * COVERAGE_UNIT).long()
-        selection.coverage[row, :, 1] += 1
-        _list(chosen, selection.chosen[row, :, token], selection.chosen_counts[row, :, token])
+        selection.call.weights[row, :, :pages].clamp_(min=weights * chosen)
+        selection.call.nearness[row, :, :pages].clamp_(min=nearness)
+        selection.past.coverage[row, :, 0] += (share * COVERAGE_UNIT).long()
+        selection.past.coverage[row, :, 1] += 1
+        _list(chosen, selection.choice.pages[row, :, token], selection.choice.counts[row, :, token])
     for row in range(len(union)):
-        _list(union[row], selection.called[row], selection.called_counts[row])
-        selection.sealed_counts[row] = sealed_groups(row_cells(store, row)) * layout.group_pages
+        _list(union[row], selection.call.pages[row], selection.call.counts[row])
+        selection.call.sealed_counts[row] = (
+            sealed_groups(row_cells(store, row)) * layout.group_pages
+        )
 
 
 def _softmax_mass(scores: Tensor, pages: int) -> Tensor:

@@ -21,6 +21,7 @@ from .common import (
     dot_type,
     load_queries,
     load_window,
+    marked_heads,
     page_address,
     query_cells,
     sealed_groups,
@@ -43,9 +44,9 @@ def attend(
         store.table,
         pool.data,
         pool.slot_of,
-        selection.visible,
-        selection.chosen,
-        selection.chosen_counts,
+        selection.choice.visible,
+        selection.choice.pages,
+        selection.choice.counts,
         selection.partials,
         query.q.stride(),
         query.scale * layout.LOG2_E,
@@ -53,9 +54,10 @@ def attend(
         store.counts.shape[1],
         store.table.shape[1],
         pool.data.shape[2],
-        selection.chosen.shape[3],
+        selection.choice.pages.shape[3],
         store.layout,
         HEADS=heads,
+        MARKED=marked_heads(selection.choice),
         MEMBERS=members,
         CAPPED=bool(query.softcap),
         DOT=dot_type(query.q.dtype),
@@ -66,7 +68,7 @@ def attend(
     )
     _merge[(members, tokens, batch * heads)](
         selection.partials,
-        selection.chosen_counts,
+        selection.choice.counts,
         query.sinks,
         out,
         store.layout,
@@ -101,6 +103,7 @@ def _attend(
     most: int,
     L: tl.constexpr,
     HEADS: tl.constexpr,
+    MARKED: tl.constexpr,
     MEMBERS: tl.constexpr,
     CAPPED: tl.constexpr,
     DOT: tl.constexpr,
@@ -118,7 +121,7 @@ def _attend(
     q += row * q_strides[0] + head * MEMBERS * q_strides[1] + token * q_strides[2]
     queries = load_queries(q, q_strides[1], q_strides[3], L, MEMBERS, BLOCK_G, BLOCK_W).to(DOT)
     if visible is not None:
-        visible += (row * tokens + token) * (positions - 1)
+        visible += ((row * MARKED + head % MARKED) * tokens + token) * (positions - 1)
     sums = tl.zeros((BLOCK_G, BLOCK_W), tl.float32)
     peak, mass = tl.full((BLOCK_G,), LOWEST, tl.float32), tl.zeros((BLOCK_G,), tl.float32)
 

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from .. import layout
+from ..buffers import Choice
 
 FIRST = tl.constexpr(layout.FIRST)
 GROUP = tl.constexpr(layout.GROUP)
@@ -35,6 +36,11 @@ def tuning(warps: int, registers: int = 128, exact: bool = False) -> dict[str, i
     if triton.runtime.driver.active.get_current_target().backend == "cuda":
         options["maxnreg"] = registers  # left to guess, ptxas spills to reach a round occupancy
     return options
+
+
+def marked_heads(choice: Choice) -> int:
+    """The length of `visible`'s head axis: 1 when all KV heads share the caller's selection."""
+    return 1 if choice.visible is None else choice.visible.shape[1]
 
 
 def dot_type(dtype: torch.dtype) -> tl.dtype:

@@ -11,13 +11,13 @@ _PROGRAMS = 64  # for each pool: enough reads at once to cover the bus's latency
 
 
 def fetch(store: StoreBuffers, pool: PoolBuffers, selection: Selection) -> None:
-    batch, heads, most = selection.missed.shape
+    batch, heads, most = selection.misses.pages.shape
     _fetch[(min(most, _PROGRAMS), heads, batch)](
         store.table,
         pool.data,
         pool.slot_of,
-        selection.missed,
-        selection.missed_counts,
+        selection.misses.pages,
+        selection.misses.counts,
         most,
         store.table.shape[1],
         pool.data.shape[2],

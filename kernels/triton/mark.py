@@ -11,8 +11,8 @@ BLOCK = tl.constexpr(1024)
 
 
 def mark(store: StoreBuffers, indices: Tensor, visible: Tensor) -> None:
-    batch, tokens, count = indices.shape
-    _mark[(tokens, batch)](
+    batch, marked_heads, tokens, count = indices.shape
+    _mark[(tokens, marked_heads, batch)](
         indices,
         visible,
         store.lengths,
@@ -38,11 +38,12 @@ def _mark(
     positions: int,
     HEADS: tl.constexpr,
 ) -> None:
-    token, row = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    row = tl.program_id(2).to(tl.int64)
     length = tl.load(lengths + row * HEADS)
     counts += row * positions
-    visible += (row * tl.num_programs(0) + token) * (positions - 1)
-    indices += row * strides[0] + token * strides[1]
+    visible += ((row * tl.num_programs(1) + head) * tl.num_programs(0) + token) * (positions - 1)
+    indices += row * strides[0] + head * strides[1] + token * strides[2]
     start = 0
     while start < length:
         cell = start + tl.arange(0, 8 * BLOCK)
@@ -52,10 +53,10 @@ def _mark(
     start, strays = 0, 0
     while start < count:
         index = start + tl.arange(0, BLOCK)
-        position = tl.load(indices + index * strides[2], index < count, -1)
+        position = tl.load(indices + index * strides[3], index < count, -1)
         inside = (position >= 0) & (position < length)
         strays += tl.sum((~inside & (position != -1)).to(tl.int32))
         named = tl.load(counts + position, inside, 0)
         tl.store(visible + named, 1, tl.load(counts + position + 1, inside, 0) > named)
         start += BLOCK
-    tl.store(faults + row * HEADS, BAD_INDEX, strays > 0)
+    tl.store(faults + row * HEADS + head, BAD_INDEX, strays > 0)

@@ -31,12 +31,12 @@ PAIRS = tl.constexpr(64)
 def resolve(pool: PoolBuffers, selection: Selection) -> None:
     slots = pool.page_in.shape[2]
     _resolve[(pool.cursor.numel(),)](
-        selection.called,
-        selection.called_counts,
-        selection.sealed_counts,
-        selection.nearness,
-        selection.missed,
-        selection.missed_counts,
+        selection.call.pages,
+        selection.call.counts,
+        selection.call.sealed_counts,
+        selection.call.nearness,
+        selection.misses.pages,
+        selection.misses.counts,
         pool.slot_of,
         pool.page_in,
         pool.used,
@@ -46,7 +46,7 @@ def resolve(pool: PoolBuffers, selection: Selection) -> None:
         pool.counters,
         pool.ranks,
         pool.growth,
-        selection.called.shape[2],
+        selection.call.pages.shape[2],
         pool.slot_of.shape[2],
         slots,
         round_up((2 * slots).bit_length(), 8) if pool.policy == policy.CLOCK else 64,

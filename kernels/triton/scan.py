@@ -28,7 +28,7 @@ WINDOW_TILE = tl.constexpr(16)
 
 
 def scan(store: StoreBuffers, query: Query, selection: Selection) -> None:
-    batch, heads, tokens, members, _ = selection.scores.shape
+    batch, heads, tokens, members, _ = selection.estimate.scores.shape
     groups, width = store.table.shape[1], block_width(store.layout)
     _scan[(triton.cdiv(groups, STRETCH.value) + 1, tokens, batch * heads)](
         query.q,
@@ -36,11 +36,11 @@ def scan(store: StoreBuffers, query: Query, selection: Selection) -> None:
         store.lengths,
         store.counts,
         store.table,
-        selection.scores,
+        selection.estimate.scores,
         query.q.stride(),
         query.scale * layout.LOG2_E,
         query.softcap * layout.LOG2_E,
-        selection.budget,
+        selection.rule.budget,
         store.counts.shape[1],
         groups,
         store.layout,

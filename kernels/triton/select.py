@@ -3,7 +3,7 @@ import triton.language as tl
 
 from .. import layout
 from ..buffers import Selection, StoreBuffers
-from .common import FIRST, GROUP, LOWEST, query_cells, sealed_groups, tuning
+from .common import FIRST, GROUP, LOWEST, marked_heads, query_cells, sealed_groups, tuning
 from .radix import among_lowest, kth_lowest, push
 
 HISTORY, COVERAGE_UNIT = tl.constexpr(layout.HISTORY), tl.constexpr(layout.COVERAGE_UNIT)
@@ -11,33 +11,34 @@ TOP_RANK = tl.constexpr(2**31 - 1)  # flips a weight's bits, so that heavy pages
 
 
 def select(store: StoreBuffers, selection: Selection) -> None:
-    batch, heads, tokens, members, _ = selection.scores.shape
+    batch, heads, tokens, members, _ = selection.estimate.scores.shape
     block_g = triton.next_power_of_2(members)
-    per_page = block_g if selection.visible is None else store.layout.page
+    per_page = block_g if selection.choice.visible is None else store.layout.page
     _select[(heads, batch)](
         store.lengths,
         store.counts,
-        selection.visible,
-        selection.scores,
-        selection.history,
-        selection.coverage,
-        selection.ranks,
-        selection.weights,
-        selection.nearness,
-        selection.chosen,
-        selection.chosen_counts,
-        selection.called,
-        selection.called_counts,
-        selection.sealed_counts,
-        selection.stickiness,
-        selection.budget,
+        selection.choice.visible,
+        selection.estimate.scores,
+        selection.past.history,
+        selection.past.coverage,
+        selection.estimate.ranks,
+        selection.call.weights,
+        selection.call.nearness,
+        selection.choice.pages,
+        selection.choice.counts,
+        selection.call.pages,
+        selection.call.counts,
+        selection.call.sealed_counts,
+        selection.rule.stickiness,
+        selection.rule.budget,
         tokens,
         store.counts.shape[1],
-        selection.history.shape[2],
-        selection.chosen.shape[3],
-        selection.called.shape[2],
+        selection.past.history.shape[2],
+        selection.choice.pages.shape[3],
+        selection.call.pages.shape[2],
         store.layout,
-        WEIGHED=bool(selection.budget),
+        WEIGHED=bool(selection.rule.budget),
+        MARKED=marked_heads(selection.choice),
         MEMBERS=members,
         BLOCK_G=block_g,
         BLOCK=min(4096 // per_page, 1024),
@@ -72,6 +73,7 @@ def _select(
     most_called: int,
     L: tl.constexpr,
     WEIGHED: tl.constexpr,
+    MARKED: tl.constexpr,
     MEMBERS: tl.constexpr,
     BLOCK_G: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -111,7 +113,8 @@ def _select(
             page = start + tl.arange(0, BLOCK)
             exists, take = page < sealed, page < pages
             if visible is not None:
-                flags = visible + (row * tokens + token) * (positions - 1) + FIRST
+                marked = row * MARKED + tl.program_id(0) % MARKED
+                flags = visible + (marked * tokens + token) * (positions - 1) + FIRST
                 flags += page[:, None] * L.page + tl.arange(0, L.page)[None, :]
                 take &= tl.max(tl.load(flags, take[:, None], 0).to(tl.int32), 1) != 0
             weight = take.to(tl.float32)

@@ -54,3 +54,16 @@ def sketch_group(table: tl.tensor, head: tl.tensor, group: tl.tensor, L: tl.cons
             chunk = start // 16 + tl.arange(0, 4)[None, :]
             words = pointer(digest + L.sketch_at + 4 * L.width, tl.int32)
             tl.store(words + chunk * GROUP + cell[:, None], packed, chunk < L.width // 16)
+
+
+@triton.jit
+def decode_sketch(sketch: tl.tensor, L: tl.constexpr, BLOCK_W: tl.constexpr) -> tl.tensor:
+    """float32 [GROUP, BLOCK_W]: the keys that a two-bit sketch stands for, padded with zeros."""
+    channel, chunk = tl.arange(0, BLOCK_W)[None, :], tl.arange(0, BLOCK_W // 16)[None, :]
+    header = pointer(sketch, tl.float16) + channel
+    mean = tl.load(header, channel < L.width, 0.0).to(tl.float32)
+    deviation = tl.load(header + L.width, channel < L.width, 0.0).to(tl.float32)
+    words = pointer(sketch + 4 * L.width, tl.int32) + chunk * GROUP + tl.arange(0, GROUP)[:, None]
+    packed = tl.load(words, chunk < L.width // 16, 0)
+    codes = tl.reshape((packed[:, :, None] >> code_shifts()[None, None, :]) & 3, (GROUP, BLOCK_W))
+    return mean + (codes.to(tl.float32) - 1.5) * deviation

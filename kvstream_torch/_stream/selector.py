@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._base.options import Options
 from .._base.tensors import reordered, resized_totals, tensor_bytes, widened
-from ..kernels.buffers import Query, Selection
+from ..kernels.buffers import Call, Choice, Estimate, Misses, Past, Query, Rule, Selection
 from ..kernels.layout import FIRST, GROUP, HISTORY
 from .store import Store
 
@@ -21,6 +21,7 @@ class Selector:
         # [B, H, pages] for each reader: each layer that shares this store sticks to its own pages.
         self.histories = [self.coverage.new_zeros(*shape, 0)]
         self._single: Selection | None = None  # kept, so that a decode step allocates nothing
+        self._single_shape = (0, 0)
 
     def fit(self) -> None:
         """Grows with the store's table."""
@@ -31,24 +32,32 @@ class Selector:
     def pick(self, query: Query, indices: Tensor | None, reader: int) -> Selection:
         store, kernels = self.store, self.store.kernels
         while reader >= len(self.histories):
-            self.histories.append(torch.zeros_like(self.histories[0]))
-        selection = self._buffers(query.q.shape[1] // store.lengths.shape[1], query.q.shape[2])
-        selection.history = self.histories[reader]
-        if indices is not None and selection.visible is not None:
-            kernels.mark(store, indices, selection.visible)
-        elif selection.budget:
+            self.histories = [*self.histories, torch.zeros_like(self.histories[0])]
+        if indices is not None and indices.dim() == 3:
+            indices = indices[:, None]
+        members, tokens = query.q.shape[1] // store.lengths.shape[1], query.q.shape[2]
+        selection = self.buffers(members, tokens, 1 if indices is None else indices.shape[1])
+        past = selection.past
+        if past.history is not self.histories[reader] or past.coverage is not self.coverage:
+            selection.past = Past(self.histories[reader], self.coverage)
+        if indices is not None and selection.choice.visible is not None:
+            kernels.mark(store, indices, selection.choice.visible)
+        elif selection.rule.budget:
             kernels.scan(store, query, selection)
         kernels.select(store, selection)
         return selection
 
-    def _buffers(self, group_heads: int, tokens: int) -> Selection:
+    def buffers(self, members: int, tokens: int, marked_heads: int = 1) -> Selection:
+        """For `members` query heads to a KV head, and indices with `marked_heads` heads."""
         if tokens > 1:
-            return self._allocate(group_heads, tokens)
-        if self._single is None or self._single.scores.shape[3] != group_heads:
-            self._single = self._allocate(group_heads, 1)
+            return self._allocate(members, tokens, marked_heads)
+        if self._single is None or self._single_shape != (members, marked_heads):
+            self._single = None
+            self._single_shape = members, marked_heads
+            self._single = self._allocate(members, 1, marked_heads)
         return self._single
 
-    def _allocate(self, group_heads: int, tokens: int) -> Selection:
+    def _allocate(self, members: int, tokens: int, marked_heads: int) -> Selection:
         store, budget, pages = self.store, self.options.limit, self.store.pages
         most = min(pages, (budget - FIRST - GROUP) // store.layout.page) if budget else pages
         called = min(pages, most * tokens)
@@ -60,28 +69,19 @@ class Selector:
 
         visible = None
         if self.options.selector is None:
-            shape = (len(store.counts), tokens, store.counts.shape[1] - 1)
+            shape = (len(store.counts), marked_heads, tokens, store.counts.shape[1] - 1)
             visible = torch.empty(shape, dtype=torch.uint8, device=store.device)
+        scores = per_pool(tokens, members, pages + 1 if budget else 1, dtype=torch.float32)
+        weights, nearness = (per_pool(pages, dtype=torch.float32) for _ in range(2))
+        sums = store.layout.width + 2
         return Selection(
-            budget=budget,
-            stickiness=self.options.stickiness,
-            history=self.histories[0],
-            coverage=self.coverage,
-            visible=visible,
-            scores=per_pool(tokens, group_heads, pages + 1 if budget else 1, dtype=torch.float32),
-            ranks=per_pool(pages),
-            weights=per_pool(pages, dtype=torch.float32),
-            nearness=per_pool(pages, dtype=torch.float32),
-            chosen=per_pool(tokens, most),
-            chosen_counts=per_pool(tokens),
-            called=per_pool(called),
-            called_counts=per_pool(),
-            sealed_counts=per_pool(),
-            missed=per_pool(called),
-            missed_counts=per_pool(),
-            partials=per_pool(
-                tokens, splits + 1, group_heads, store.layout.width + 2, dtype=torch.float32
-            ),
+            Rule(budget, self.options.stickiness),
+            Past(self.histories[0], self.coverage),
+            Estimate(scores, ranks=per_pool(pages)),
+            Choice(per_pool(tokens, most), per_pool(tokens), visible),
+            Call(per_pool(called), per_pool(), per_pool(), weights, nearness),
+            Misses(per_pool(called), per_pool()),
+            partials=per_pool(tokens, splits + 1, members, sums, dtype=torch.float32),
         )
 
     def forget(self, fewer: list[int], more: list[int]) -> None:
@@ -98,4 +98,8 @@ class Selector:
             self.coverage, self._single = resized_totals(self.coverage, len(rows)), None
 
     def device_bytes(self) -> int:
-        return tensor_bytes(self.coverage, *self.histories, *vars(self._single or self).values())
+        held = [self.coverage, *self.histories]
+        if single := self._single:
+            for part in (single, single.estimate, single.choice, single.call, single.misses):
+                held += vars(part).values()
+        return tensor_bytes(*held)

@@ -1,4 +1,5 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from benchmarks import plain_replay
 from kvstream_torch._base.options import Options
 from kvstream_torch._stream.pool import Pool
 from kvstream_torch.kernels.backend import load_kernels
-from kvstream_torch.kernels.buffers import Buffers
+from kvstream_torch.kernels.buffers import Call, Misses
 from kvstream_torch.kernels.policy import POLICIES
 from tests.helpers import BACKENDS, TRITON, device_of
 
@@ -28,17 +29,12 @@ class Resolver:
             return torch.tensor([values], dtype=torch.int32, device=self.device)
 
         called = ints([[*call, *[0] * (self.pages - len(call))] for call in calls])
-        selection = Buffers()
-        vars(selection).update(
-            called=called,
-            called_counts=ints([len(call) for call in calls]),
-            sealed_counts=ints([self.pages] * len(calls)),
-            nearness=(torch.zeros(called.shape) if nearness is None else nearness).to(self.device),
-            missed=torch.full_like(called, -7),
-            missed_counts=ints([-7] * len(calls)),
-        )
-        self.kernels.resolve(self.pool, selection)
-        lists = zip(selection.missed[0], selection.missed_counts[0], strict=True)
+        nearness = (torch.zeros(called.shape) if nearness is None else nearness).to(self.device)
+        counts, sealed = ints([len(call) for call in calls]), ints([self.pages] * len(calls))
+        misses = Misses(torch.full_like(called, -7), ints([-7] * len(calls)))
+        call = Call(called, counts, sealed, weights=nearness, nearness=nearness)
+        self.kernels.resolve(self.pool, SimpleNamespace(call=call, misses=misses))
+        lists = zip(misses.pages[0], misses.counts[0], strict=True)
         return [missed[:count].tolist() for missed, count in lists]
 
 

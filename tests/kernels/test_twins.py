@@ -27,7 +27,7 @@ def test_each_kernel_of_a_step(backend, format):
     dtype, dim, members, options = CASES[format]
     heads = 1 if backend == "triton" and device_of(backend).type == "cpu" else 3
     qkv = random_qkv(LENGTH, heads=heads, members=members, dim=dim, dtype=dtype)
-    indices = torch.randint(-1, LENGTH, (1, DRAFT, 20)) if format == "k8v4" else None
+    indices = torch.randint(-1, LENGTH, (1, heads, DRAFT, 20)) if format == "k8v4" else None
     sinks = torch.randn(heads * members) if format == "int8" else None
     sides = []
     for name in (backend, "reference"):
@@ -66,27 +66,29 @@ def check_append_seal_and_sketch(ours, theirs):
 
 def check_scan_mark_and_select(ours, theirs):
     (_, _, a), (engine, _, b) = ours, theirs
-    if b.visible is not None:
-        assert torch.equal(a.visible.cpu()[..., :LENGTH], b.visible[..., :LENGTH])
+    if b.choice.visible is not None:
+        assert torch.equal(*(x.choice.visible.cpu()[..., :LENGTH] for x in (a, b)))
     else:
         for token in range(DRAFT):
             pages = sealed_groups(LENGTH - DRAFT + token + 1) * engine.store.layout.group_pages
-            scores = (x.scores.cpu()[:, :, token][..., [*range(pages), -1]] for x in (a, b))
+            columns = [*range(pages), -1]
+            scores = (x.estimate.scores.cpu()[:, :, token][..., columns] for x in (a, b))
             torch.testing.assert_close(*scores, atol=0.02, rtol=1e-3)
-        b.scores.copy_(a.scores)  # so that select sees no difference in rounding
-        b.history.zero_()
-        b.coverage.zero_()
+        b.estimate.scores.copy_(a.estimate.scores)  # so that select sees no difference in rounding
+        b.past.history.zero_()
+        b.past.coverage.zero_()
         load_kernels("reference").select(engine.store, b)
-    for name in ("history", "chosen_counts", "called_counts", "sealed_counts"):
-        assert torch.equal(getattr(a, name).cpu(), getattr(b, name)), name
-    for name, counts in (("chosen", b.chosen_counts), ("called", b.called_counts)):
-        listed = torch.arange(getattr(b, name).shape[-1]) < counts[..., None]
-        assert torch.equal(getattr(a, name).cpu()[listed], getattr(b, name)[listed]), name
-    sealed = int(b.sealed_counts.max())
+    assert torch.equal(a.past.history.cpu(), b.past.history)
+    assert torch.equal(a.call.sealed_counts.cpu(), b.call.sealed_counts)
+    for x, y in ((a.choice, b.choice), (a.call, b.call)):
+        assert torch.equal(x.counts.cpu(), y.counts)
+        listed = torch.arange(y.pages.shape[-1]) < y.counts[..., None]
+        assert torch.equal(x.pages.cpu()[listed], y.pages[listed])
+    sealed = int(b.call.sealed_counts.max())
     for name in ("weights", "nearness"):
-        values = (getattr(x, name).cpu()[..., :sealed] for x in (a, b))
+        values = (getattr(x.call, name).cpu()[..., :sealed] for x in (a, b))
         torch.testing.assert_close(*values, atol=1e-6, rtol=1e-4)
-    torch.testing.assert_close(a.coverage.cpu(), b.coverage, atol=0, rtol=1e-4)
+    torch.testing.assert_close(a.past.coverage.cpu(), b.past.coverage, atol=0, rtol=1e-4)
 
 
 def check_fetch_and_attend(sides, tolerance):
