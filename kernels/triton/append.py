@@ -5,6 +5,7 @@ from torch import Tensor
 from .. import layout
 from ..buffers import StoreBuffers
 from .common import FIRST, GROUP, WINDOW, block_width, sealed_groups, tuning, window_row
+from .launch import entry
 from .seal import seal_group
 from .sketch import NO_SKETCH, sketch_group
 
@@ -35,7 +36,7 @@ def append(store: StoreBuffers, k: Tensor, v: Tensor, mask: Tensor | None) -> No
     )
 
 
-@triton.jit(do_not_specialize=["tokens", "capacity", "positions", "groups"])
+@entry(unaligned=["k", "v", "mask"])
 def _append(
     k: tl.tensor,
     v: tl.tensor,

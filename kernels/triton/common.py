@@ -1,8 +1,8 @@
 """Constants and small device functions that the Triton kernels share.
 
-Sizes that follow the pool, the capacity or the number of queries are never specialised on: one
-binary serves them all, so they cannot change the order of a sum. Loops with a run-time bound are
-`while` loops, which every supported interpreter runs.
+Sizes that follow the pool, the capacity or the number of queries are never constants: one binary
+serves them all, so they cannot change the order of a sum. Loops with a run-time bound are `while`
+loops, which every supported interpreter runs.
 """
 
 from functools import cache
@@ -23,8 +23,13 @@ FP16_MAX = tl.constexpr(layout.FP16_MAX)
 LOWEST = tl.constexpr(-3e38)  # stands for minus infinity, and leaves no NaN when subtracted
 
 
+def power_of_two(least: int) -> int:
+    """Triton's own takes ten times as long, which shows in a launch."""
+    return 1 << (least - 1).bit_length()
+
+
 def block_width(shape: layout.Layout) -> int:
-    return max(triton.next_power_of_2(shape.width), layout.SCALE_BLOCK)
+    return max(power_of_two(shape.width), layout.SCALE_BLOCK)
 
 
 @cache
@@ -43,6 +48,7 @@ def marked_heads(choice: Choice) -> int:
     return 1 if choice.visible is None else choice.visible.shape[1]
 
 
+@cache
 def dot_type(dtype: torch.dtype) -> tl.dtype:
     """Products run in the input's precision. The interpreter cannot multiply bfloat16."""
     if dtype == torch.bfloat16 and not triton.knobs.runtime.interpret:

@@ -5,6 +5,7 @@ from torch import Tensor
 from ..buffers import StoreBuffers
 from .codec import Q4, encode, moments
 from .common import GROUP, digest_address, page_address, pointer, tuning
+from .launch import entry
 
 
 def seal(store: StoreBuffers, row: int, first: int, kv: Tensor) -> None:
@@ -14,7 +15,7 @@ def seal(store: StoreBuffers, row: int, first: int, kv: Tensor) -> None:
     )
 
 
-@triton.jit(do_not_specialize=["first", "cells"])
+@entry()
 def _seal(kv: tl.tensor, table: tl.tensor, first: int, cells: int, L: tl.constexpr) -> None:
     offset, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
     keys = kv + (2 * head * cells + offset * GROUP) * L.width

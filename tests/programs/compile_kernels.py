@@ -12,11 +12,11 @@ import tempfile
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
+from benchmarks.absent_gpu import CompilingDriver, activate
 from kvstream_torch import KVStream
-from kvstream_torch._stream import engine as _engine
 
 CASES = {  # name: (dtype, head_dim, query heads per KV head, options)
     "default": (torch.bfloat16, 128, 4, {}),
@@ -28,23 +28,6 @@ CASES = {  # name: (dtype, head_dim, query heads per KV head, options)
     "wide": (torch.bfloat16, 256, 2, {}),
     "q4-128": (torch.bfloat16, 128, 8, {"format": "q4"}),
 }
-
-
-class AbsentGpu:
-    def __init__(self, name):
-        if name.startswith("sm_"):
-            self.target = GPUTarget("cuda", int(name[3:]), 32)
-        else:
-            self.target = GPUTarget("hip", name, 64 if name.startswith("gfx9") else 32)
-
-    def get_current_target(self):
-        return self.target
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device=None):
-        return 0
 
 
 def describe(kernel):
@@ -68,19 +51,20 @@ def describe(kernel):
 
 
 def main(target, *cases):
-    triton.runtime.driver.set_active(AbsentGpu(target))
-    _engine.choose_backend = lambda backend, device: "triton"
+    activate(CompilingDriver(target))
     run, report = JITFunction.run, {}
 
     def compile_only(self, *args, grid, warmup, **kwargs):
         kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
         report[case][self.__name__.lstrip("_")] = describe(kernel)
+        return kernel
 
     JITFunction.run = compile_only
+    CompiledKernel.__getitem__ = lambda kernel, grid: lambda *args, stream: None
     for case in cases:
         report[case] = {}
         dtype, head_dim, members, options = CASES[case]
-        stream = KVStream(2, head_dim, **options)
+        stream = KVStream(2, head_dim, backend="triton", **options)
         k = torch.zeros(1, 2, 200, head_dim, dtype=dtype)
         stream.append(k, k)
         extra = {}

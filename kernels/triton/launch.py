@@ -1,0 +1,105 @@
+"""Launches that cost the host little, and binaries that no length or stride can outdate.
+
+Triton's own launch inspects every argument, and compiles anew when an integer becomes 1 or a
+multiple of 16. Here a kernel is compiled for stand-ins that have neither property, and the binary
+is then called directly. A parameter's annotation says what it is:
+
+    tl.tensor      a tensor on the device, or None. Its dtype and alignment choose the binary
+    tl.constexpr   chooses the binary, as do the launch options
+    tl.tuple       strides, as int64
+    int, float     int32 and float32; say tl.int64 for an integer that can reach 2^31
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from inspect import signature
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from ..notice import say_once
+
+_KINDS = (tl.tensor, tl.constexpr, tl.tuple, tl.int64, int, float)
+_ALIGNMENT = 16  # bytes; the one alignment that Triton makes use of
+
+
+def entry(unaligned: Collection[str] = ()) -> Callable[[Callable[..., None]], "Entry"]:
+    """Takes the place of `triton.jit` on a kernel that the host launches. One binary serves the
+    `unaligned` tensors wherever they start, as it must for a caller's views."""
+    return partial(Entry, unaligned=unaligned)
+
+
+@dataclass
+class _AnyTensor:
+    """What Triton asks of a tensor when it compiles."""
+
+    dtype: torch.dtype
+    address: int
+
+    def data_ptr(self) -> int:
+        return self.address
+
+    def ptr_range(self) -> int:
+        return 2**40  # on AMD, a tensor under 2 GiB would get 32-bit offsets
+
+
+class Entry:
+    def __init__(self, function: Callable[..., None], unaligned: Collection[str]) -> None:
+        self.name = function.__name__
+        self.jit = triton.jit(function, repr=self._announce)
+        parameters = signature(function).parameters.values()
+        self._names = [parameter.name for parameter in parameters]
+        self._kinds = [parameter.annotation for parameter in parameters]
+        if not all(kind in _KINDS for kind in self._kinds):
+            raise TypeError(f"each parameter of {self.name} needs one of the annotations {_KINDS}")
+        self._constants = [at for at, kind in enumerate(self._kinds) if kind is tl.constexpr]
+        self._tensors = [
+            (at, name not in unaligned)
+            for at, name in enumerate(self._names)
+            if self._kinds[at] is tl.tensor
+        ]
+        self._binaries: dict[tuple[Any, ...], Any] = {}
+        self._interpreted = not isinstance(self.jit, triton.JITFunction)
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., Any]:
+        return self.jit[grid] if self._interpreted else partial(self._launch, (*grid, 1, 1))
+
+    def _launch(self, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        driver = triton.runtime.driver.active
+        device = driver.get_current_device()
+        values = [*args, *map(options.pop, self._names[len(args) :])]
+        facts = [device, *options.values(), *map(values.__getitem__, self._constants)]
+        lowered = values.copy()  # given an address, the launcher asks the driver nothing about it
+        for at, may_be_aligned in self._tensors:
+            if (tensor := values[at]) is None:
+                facts.append(None)
+            else:
+                address = lowered[at] = tensor.data_ptr()
+                facts += tensor.dtype, may_be_aligned and not address % _ALIGNMENT
+        if (binary := self._binaries.get(key := tuple(facts))) is None:
+            binary = self._binaries[key] = self._compile(values, options)
+        binary[grid](*lowered, stream=driver.get_current_stream(device))
+
+    def _compile(self, values: list[Any], options: dict[str, Any]) -> Any:
+        may_be_aligned = dict(self._tensors)
+
+        def stand_in(at: int, value: Any) -> Any:
+            kind = self._kinds[at]
+            if kind is tl.constexpr or value is None:
+                return value
+            if kind is tl.tensor:
+                return _AnyTensor(value.dtype, value.data_ptr() if may_be_aligned[at] else 1)
+            if kind is tl.tuple:
+                return (2**32 + 3,) * len(value)
+            return 0.5 if kind is float else 3
+
+        stand_ins = [stand_in(at, value) for at, value in enumerate(values)]
+        return self.jit.warmup(*stand_ins, grid=(1,), **options)
+
+    def _announce(self, _: object) -> str:
+        """Triton asks for the name when it generates code, and not when it finds that on disk."""
+        say_once("compiling GPU kernels; this takes about a minute, once, and is cached on disk")
+        return self.name
