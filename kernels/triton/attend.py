@@ -23,11 +23,13 @@ from .common import (
     load_window,
     marked_heads,
     page_address,
+    power_of_two,
     query_cells,
     sealed_groups,
     tuning,
     window_cell,
 )
+from .launch import entry
 
 
 def attend(
@@ -62,7 +64,7 @@ def attend(
         CAPPED=bool(query.softcap),
         DOT=dot_type(query.q.dtype),
         TILE=tile,
-        BLOCK_G=triton.next_power_of_2(members),
+        BLOCK_G=power_of_two(members),
         BLOCK_W=width,
         **tuning(8 if exact or width > 64 else 4, 255),
     )
@@ -75,13 +77,13 @@ def attend(
         HEADS=heads,
         TILE=tile,
         PARTS=parts,
-        BLOCK_P=triton.next_power_of_2(parts),
+        BLOCK_P=power_of_two(parts),
         BLOCK_W=width,
         **tuning(4 if width <= 128 else 8),
     )
 
 
-@triton.jit(do_not_specialize=["positions", "groups", "slots", "most"])
+@entry(unaligned=["q"])
 def _attend(
     q: tl.tensor,
     window: tl.tensor,
@@ -197,7 +199,7 @@ def _narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return x.to(dtype)
 
 
-@triton.jit
+@entry(unaligned=["sinks"])
 def _merge(
     partials: tl.tensor,
     chosen_counts: tl.tensor,

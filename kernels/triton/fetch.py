@@ -1,10 +1,10 @@
 """Misses are read straight from pinned RAM, so the host never learns which they were."""
 
-import triton
 import triton.language as tl
 
 from ..buffers import PoolBuffers, Selection, StoreBuffers
 from .common import page_address, pointer, tuning
+from .launch import entry
 
 BLOCK = tl.constexpr(2048)  # int32 words in flight for each program
 _PROGRAMS = 64  # for each pool: enough reads at once to cover the bus's latency
@@ -26,7 +26,7 @@ def fetch(store: StoreBuffers, pool: PoolBuffers, selection: Selection) -> None:
     )
 
 
-@triton.jit(do_not_specialize=["most", "groups", "slots"])
+@entry()
 def _fetch(
     table: tl.tensor,
     data: tl.tensor,

@@ -17,6 +17,7 @@ from .. import policy
 from ..buffers import PoolBuffers, Selection
 from ..layout import round_up
 from .common import tuning
+from .launch import entry
 from .radix import among_lowest, kth_lowest, push
 
 CLOCK, LRFU = tl.constexpr(policy.CLOCK), tl.constexpr(policy.LRFU)
@@ -55,7 +56,7 @@ def resolve(pool: PoolBuffers, selection: Selection) -> None:
     )
 
 
-@triton.jit(do_not_specialize=["most", "pages", "slots", "rank_bits"])
+@entry()
 def _resolve(
     called: tl.tensor,
     called_counts: tl.tensor,
