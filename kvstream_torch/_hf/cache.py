@@ -11,13 +11,12 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 
 from .._base.files import StrPath
 from .._base.options import Options
-from .._saving.archive import DamagedError, Entry, open_archive, write_archive
 from .._stream.stats import Stats, combined
 from .._stream.stream import KVStream
 from . import layers as streamed
 from . import saved
 from .attention import install
-from .identity import check_same_model, identify
+from .identity import Origin
 from .passes import Passes
 from .support import head_shape, is_indexed, is_streamed, stock_layers, text_config
 
@@ -33,7 +32,7 @@ class StreamingCache(Cache):
         self._options = Options.parse(**options)
         layers, config = stock_layers(model), text_config(model)
         self._passes = Passes(model.config.model_type)
-        self._identity = identify(model)
+        self._origin = Origin(model)
         self._tokens: list[int] | None = None  # what the command prefilled, if it saves that
         for index, layer in enumerate(layers):
             if not is_streamed(layer, config):
@@ -73,38 +72,12 @@ class StreamingCache(Cache):
     def save(self, path: StrPath) -> None:
         """Writes a safetensors file, atomically and without copying the store."""
         self._begin_pass()
-        entries: dict[str, Entry] = {}
-        description = {
-            "model": self._identity,
-            "options": saved.describe_options(self._options),
-            "length": int(self.get_seq_length()),
-            "tokens": self._tokens,
-            "layers": [
-                saved.describe_layer(layer, f"layers.{index}", entries)
-                for index, layer in enumerate(self.layers)
-            ],
-        }
-        write_archive(path, entries, description)
+        saved.save_cache(self, path)
 
     @classmethod
     def load(cls, path: StrPath, model: Any, **options: Any) -> Self:
         """Resumes a saved cache. Options default to the saved; `format` and `page` are fixed."""
-        text_config(model)
-        with open_archive(path) as archive:
-            description = archive.description
-            check_same_model(description["model"], model, path)
-            cache = cls(model, **saved.merged_options(archive, options))
-            devices, length = saved.layer_devices(model), description["length"]
-            pairs = zip(cache.layers, description["layers"], strict=False)
-            for index, (layer, state) in enumerate(pairs):
-                device = devices.get(index, model.device)
-                saved.restore_layer(layer, f"layers.{index}", state, archive, device)
-                if hasattr(layer, "cumulative_length_linear"):  # transformers 5.17 saved none
-                    layer.cumulative_length_linear = torch.tensor(int(length), device=device)
-            if cache._lengths() - {length}:
-                raise DamagedError("its layers differ in length")
-            cache._tokens = description["tokens"]
-        return cache
+        return saved.load_cache(cls, path, model, options)
 
     @torch.compiler.disable
     def update(
@@ -114,6 +87,8 @@ class StreamingCache(Cache):
             return super().update(key_states, value_states, layer_idx, *args, **kwargs)
         if layer_idx in self._passes.attended:
             self._begin_pass()
+        if not self._passes.attended and not self.get_seq_length():
+            self._origin.mark()
         self._passes.attended.add(layer_idx)
         return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 

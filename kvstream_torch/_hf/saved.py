@@ -1,71 +1,54 @@
 """A whole cache, to and from a file: streams, and the stock layers beside them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from transformers.cache_utils import CacheLayerMixin
 
+from .._base.files import StrPath
 from .._base.options import Options
 from .._base.tensors import working_on
-from .._saving.archive import Archive, DamagedError, Entry
+from .._saving.archive import Archive, DamagedError, Entry, open_archive, write_archive
 from .._saving.snapshot import restore, snapshot
-from .layers import StreamedLayer
+from .identity import Stamp, difference, unwrapped, version_1_difference
+from .states import pack, set_state, unpack, whole_state
 
-_NOT_STATE = ("stream", "passes", "new_padding")
-_FIXED = ("format", "page")  # these made the stored bytes
-_SAVED = (*_FIXED, "budget", "selector", "stickiness", "resident", "evict", "half_life")
-
-
-def describe_options(options: Options) -> dict[str, Any]:
-    return {name: value for name, value in asdict(options).items() if name in _SAVED}
+Cache = TypeVar("Cache", bound=Any)
+_PLACEHOLDERS = {"DummyLayer", "LinearAttentionLayer"}  # releases differ in which they use
 
 
-def merged_options(archive: Archive, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The saved options, under those that the caller gives."""
-    saved = {name: archive.description["options"][name] for name in _SAVED}
-    wanted = Options.parse(**saved | dict(given))
-    for name in _FIXED:
-        if getattr(wanted, name) != saved[name]:
-            raise ValueError(
-                f"the cache was saved with {name}={saved[name]}, which cannot change; leave "
-                f"{name} out, or prefill again"
-            )
-    return asdict(wanted)
+def save_cache(cache: Any, path: StrPath) -> None:
+    entries: dict[str, Entry] = {}
+    layers = [_describe(layer, f"layers.{i}", entries) for i, layer in enumerate(cache.layers)]
+    description = {
+        "model": cache._origin.identity(),
+        "options": describe_options(cache._options),
+        "length": int(cache.get_seq_length()),
+        "tokens": cache._tokens,
+        "layers": layers,
+    }
+    write_archive(path, entries, description)
 
 
-def describe_layer(layer: Any, prefix: str, entries: dict[str, Entry]) -> dict[str, Any]:
-    attributes = {name: value for name, value in vars(layer).items() if name not in _NOT_STATE}
-    state = {"attributes": {k: _pack(v, f"{prefix}.{k}", entries) for k, v in attributes.items()}}
-    if isinstance(layer, StreamedLayer) and layer.stream._engine:
-        with working_on(layer.stream._engine.store.device):
-            state["stream"] = snapshot(layer.stream._engine, f"{prefix}.stream", entries)
-    return state | {"kind": type(layer).__name__}
-
-
-def restore_layer(
-    layer: Any, prefix: str, state: dict[str, Any], archive: Archive, device: torch.device
-) -> None:
-    stock = {"DummyLayer", "LinearAttentionLayer"}  # releases differ in their placeholder
-    if state["kind"] != type(layer).__name__ and not {state["kind"], type(layer).__name__} <= stock:
-        raise ValueError(f"the cache was saved for another model: {prefix} was a {state['kind']}")
-    for name, packed in state["attributes"].items():
-        if name in _NOT_STATE or (name not in vars(layer) and hasattr(layer, name)):
-            continue
-        value, current = _unpack(packed, archive, device), getattr(layer, name, None)
-        if name == "sliding_window" and value != current:
-            raise ValueError(f"the cache was saved for another model, with a window of {value}")
-        if isinstance(current, dict):
-            current.update(value)  # it may be a defaultdict
-        else:
-            setattr(layer, name, value)
-    if "stream" in state:
-        stream = layer.stream
-        with working_on(device):
-            engine = restore(archive, f"{prefix}.stream", state["stream"], stream._options, device)
-        stream._adopt_shape(state["stream"]["heads"], state["stream"]["head_dim"])
-        stream._engine = engine
+def load_cache(
+    make: Callable[..., Cache], path: StrPath, model: Any, options: Mapping[str, Any]
+) -> Cache:
+    stamp = Stamp(unwrapped(model))
+    with open_archive(path) as archive:
+        description = archive.description
+        _check_same_model(archive, model, stamp, path)
+        cache = make(model, **merged_options(archive, options))
+        devices, length = layer_devices(model), description["length"]
+        for index, layer in enumerate(cache.layers[: len(description["layers"])]):
+            _restore(layer, index, archive, devices.get(index, model.device))
+        attention = [layer for layer in cache.layers if isinstance(layer, CacheLayerMixin)]
+        if any(layer.get_seq_length() != length for layer in attention):
+            raise DamagedError("its layers differ in length")
+        cache._tokens = description["tokens"]
+    cache._origin.mark(stamp)
+    return cache
 
 
 def layer_devices(model: Any) -> dict[int, torch.device]:
@@ -81,36 +64,59 @@ def layer_devices(model: Any) -> dict[int, torch.device]:
     return devices
 
 
-def _pack(value: Any, name: str, entries: dict[str, Entry]) -> Any:
-    if isinstance(value, Tensor):
-        entries[name] = Entry.of(value)
-        return {"tensor": name}
-    if isinstance(value, dict):
-        return {
-            "dict": [[key, _pack(part, f"{name}.{key}", entries)] for key, part in value.items()]
-        }
-    if isinstance(value, list | tuple):
-        return [_pack(part, f"{name}.{index}", entries) for index, part in enumerate(value)]
-    if isinstance(value, torch.dtype):
-        return {"dtype": str(value).removeprefix("torch.")}
-    if isinstance(value, torch.device):
-        return {"device": None}
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    raise ValueError(f"cannot save {name}, which is a {type(value).__name__}")
+def _check_same_model(archive: Archive, model: Any, stamp: Stamp, path: StrPath) -> None:
+    saved = archive.description["model"]
+    if "release" not in saved:
+        what = version_1_difference(saved, model)
+    else:
+        what = difference(saved, stamp.identity(unwrapped(model)))
+    if what:
+        raise ValueError(
+            f"{path} was saved for another model, {saved['name'] or saved['type']}, with {what}; "
+            "load it with that model, or prefill again"
+        )
 
 
-def _unpack(packed: Any, archive: Archive, device: torch.device) -> Any:
-    if isinstance(packed, list):
-        return [_unpack(part, archive, device) for part in packed]
-    if not isinstance(packed, dict):
-        return packed
-    if "tensor" in packed:
-        return archive.file.get_tensor(packed["tensor"]).to(device, copy=True)
-    if "dict" in packed:
-        return {pair[0]: _unpack(pair[1], archive, device) for pair in packed["dict"]}
-    if "device" in packed:
-        return device
-    if not isinstance(dtype := getattr(torch, packed["dtype"]), torch.dtype):
-        raise DamagedError("it names an unknown dtype")
-    return dtype
+def _describe(layer: Any, prefix: str, entries: dict[str, Entry]) -> dict[str, Any]:
+    state = {"kind": type(layer).__name__, "attributes": pack(whole_state(layer), prefix, entries)}
+    if hasattr(layer, "stream") and layer.stream._engine:
+        with working_on(layer.stream._engine.store.device):
+            state["stream"] = snapshot(layer.stream._engine, f"{prefix}.stream", entries)
+    return state
+
+
+def _restore(layer: Any, index: int, archive: Archive, device: torch.device) -> None:
+    state = archive.description["layers"][index]
+    if len(kinds := {state["kind"], type(layer).__name__}) > 1 and kinds != _PLACEHOLDERS:
+        raise ValueError(
+            f"the cache was saved for another model, whose layer {index} was a {state['kind']}"
+        )
+    set_state(layer, unpack(state["attributes"], archive), archive.description["length"], device)
+    if "stream" in state:
+        stream, prefix = layer.stream, f"layers.{index}.stream"
+        with working_on(device):
+            engine = restore(archive, prefix, state["stream"], stream._options, device)
+        stream._adopt_shape(state["stream"]["heads"], state["stream"]["head_dim"])
+        stream._engine = engine
+
+
+_FIXED = ("format", "page")  # these made the stored bytes
+_SAVED = (*_FIXED, "budget", "selector", "stickiness", "resident", "evict", "half_life")
+_VERSION_1 = {"threshold": 0.0, "prefill": "dense", "scan": "full"}
+
+
+def describe_options(options: Options) -> dict[str, Any]:
+    return {name: value for name, value in asdict(options).items() if name in _SAVED}
+
+
+def merged_options(archive: Archive, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The saved options, under those that the caller gives."""
+    saved = {name: archive.description["options"][name] for name in _SAVED}
+    wanted = Options.parse(**_VERSION_1 | saved | dict(given))
+    for name in _FIXED:
+        if getattr(wanted, name) != saved[name]:
+            raise ValueError(
+                f"the cache was saved with {name}={saved[name]}, which cannot change; leave "
+                f"{name} out, or prefill again"
+            )
+    return asdict(wanted)
