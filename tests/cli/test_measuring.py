@@ -1,22 +1,15 @@
 """parity, bench and eval. Nothing here asserts a speed."""
 
+import re
 from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
-import torch
-import transformers
 
-from kvstream_torch import StreamingCache
-from kvstream_torch._base.options import Options
-from kvstream_torch._cli.eval.comparison import Comparison
-from kvstream_torch._cli.eval.needles import hide_needles
 from kvstream_torch._measure import shapes
 from kvstream_torch._stream import store as _store
 from kvstream_torch.kernels.backend import load_kernels
 from tests.cli.running import error_of, json_of, kvstream
-from tests.hf.models import logits, prompt, tiny
-from tests.hf.tokenizer import byte_tokenizer
 
 PARITY = ("parity", "--context", "2k", "--calls", 8)
 
@@ -88,30 +81,16 @@ def test_eval_ranks_settings_by_their_loss(folder, document, tmp_path):
     exact = result["settings"][0]
     assert exact["top_agreement"] == 1
     assert exact["perplexity"] == pytest.approx(result["dense"]["perplexity"], rel=1e-3)
-    assert "of 12" in kvstream(*flags, "--needles").out
+    assert exact["intervals"]["kl"][1] < 1e-5 and exact["needles"] is None
+    assert set(exact["losses"]) == {"prefill", "selection", "format"}
     assert "longer text" in error_of(*flags, "--context", 3000)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma4_text", "qwen3_5_text", "qwen4_text"])
-def test_eval_scores_what_a_real_prefill_would(family):
-    model, ids = tiny(family), prompt(409)
-    tokens, options = ids[0].tolist(), {"budget": 256, "format": "q4"}
-    measured = Comparison(model, None, tokens[:400], tokens[400:], []).measure(Options(**options))
-    dense, ours = (
-        logits(model, cache, ids[:, :408], [400, *[1] * 8])[0, 400:].log_softmax(-1)
-        for cache in (
-            transformers.DynamicCache(config=model.config),
-            StreamingCache(model, **options),
-        )
-    )
-    kl = torch.nn.functional.kl_div(ours, dense, log_target=True, reduction="batchmean")
-    assert measured["kl"] == pytest.approx(float(kl), rel=0.02)
-
-
-def test_needles_are_distinct_and_spread_through_the_prompt():
-    tokenizer = byte_tokenizer()
-    tokens, needles = hide_needles(tokenizer.encode("." * 1300), tokenizer)
-    text = tokenizer.decode(tokens)
-    depths = [text.index(f"{tokenizer.decode(asked)} {code}.") for asked, code in needles]
-    assert (len(text), depths) == (1300, list(range(100, 1300, 100)))
-    assert len({needle.code for needle in needles}) == 12
+def test_eval_asks_each_task_beside_dense_attention(folder, document):
+    flags = ("eval", document, "--model", folder, "--tokens", 4, "--needles", "--tasks", "chain")
+    result = json_of(*flags, "--no-split")
+    (row,) = result["settings"]
+    assert len(row["needles"]) == len(result["dense"]["needles"]) == 12 and not row["losses"]
+    assert len(row["tasks"]["chain"]["dense_answered"]) == 8
+    assert re.search(r"dense +0 of 12 .* 0 of 8", kvstream(*flags).out)
+    assert "fewer tasks" in error_of(*flags, "--context", 600)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..._measure.shapes import SHAPES
+from ..._measure.tasks import TASKS
 from .common import add_cache, add_device, add_encoding, add_model, add_plot, add_size
 
 
@@ -51,5 +52,12 @@ def evaluate(parser: Any) -> None:
     add_size(parser, "--context", None, "tokens prefilled (default 8k, or as many as fit)")
     add_size(parser, "--tokens", 256, "tokens scored after them")
     parser.add_argument("--needles", action="store_true", help="also hide 12 facts and ask each")
+    parser.add_argument("--tasks", help=f"also plant and ask some of {', '.join(TASKS)}, or all")
+    add_size(parser, "--seed", 0, "of the planted facts", least=0, most=2**64 - 1)
+    parser.add_argument(
+        "--no-split",
+        action="store_true",
+        help="skip the runs that show what prefill, selection and format each lose",
+    )
     add_plot(parser, "loss and misses")
     add_cache(parser, title="settings; lists take commas, and every combination runs")

@@ -1,0 +1,178 @@
+"""evaluate's figures, against runs that take none of its short cuts."""
+
+import pickle
+import re
+from dataclasses import asdict
+
+import pytest
+import torch
+import transformers
+
+from kvstream_torch import StreamingCache
+from kvstream_torch._base.options import Options
+from kvstream_torch._measure import asking
+from kvstream_torch._measure.comparison import compare
+from kvstream_torch._measure.dense import run_dense
+from kvstream_torch._measure.evaluate import evaluate
+from kvstream_torch._measure.feeding import Feeder
+from kvstream_torch._measure.intervals import mean_interval, share_interval
+from kvstream_torch._measure.progress import silent
+from kvstream_torch._measure.tasks import TASKS, Item, plant
+from tests.hf.models import build, logits, prompt, tiny
+from tests.hf.tokenizer import byte_tokenizer
+
+
+def true_kl(model, ids, sizes, scored, **options):
+    dense, ours = (
+        logits(model, cache, ids[:, :-1], [*sizes, *[1] * scored])[0, -scored:].log_softmax(-1)
+        for cache in (
+            transformers.DynamicCache(config=model.config),
+            StreamingCache(model, **options),
+        )
+    )
+    return float(torch.nn.functional.kl_div(ours, dense, log_target=True, reduction="batchmean"))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma4_text", "qwen3_5_text", "qwen4_text"])
+@pytest.mark.parametrize("prefill", ["dense", "sparse"])
+def test_the_loss_is_that_of_a_real_prefill(family, prefill):
+    model, ids = tiny(family), prompt(409)
+    options = {"budget": 256, "format": "q4", "prefill": prefill}
+    result = evaluate(model, ids, 8, **options)
+    assert result.kl == pytest.approx(true_kl(model, ids, [400], 8, **options), rel=0.02)
+    low, high = result.intervals["kl"]
+    assert result.noise_floor < 1e-6 < low < result.kl < high
+
+
+def test_perplexity_is_the_models_own_on_the_last_tokens():
+    ids = prompt(300)
+    labels = ids.where(torch.arange(300) >= 280, -100)
+    result = evaluate(tiny(), ids[0].tolist(), 20, budget=None, format="fp16")
+    expected = float(tiny()(ids, labels=labels).loss.exp())
+    assert (result.dense_perplexity, result.perplexity) == pytest.approx([expected] * 2, rel=1e-3)
+    assert result.top_agreement == 1 and result.cells == pytest.approx(289.5)
+
+
+@pytest.mark.parametrize(
+    ("options", "losing"),
+    [
+        ({"format": "q4", "budget": None}, {"format"}),
+        ({"format": "q4", "budget": 2048, "threshold": 0}, {"format"}),
+        ({"format": "fp16", "budget": 256, "prefill": "dense"}, {"selection"}),
+    ],
+)
+def test_each_loss_is_laid_at_its_own_stage(options, losing):
+    result = evaluate(tiny(), prompt(1400), 20, **options)
+    assert {stage for stage, kl in result.losses.items() if kl > result.kl / 20} == losing
+
+
+def test_settings_share_a_prefill_and_a_stored_dense_run():
+    model, ids = tiny(), prompt(1309)
+    tokens = ids[0].tolist()
+    dense = pickle.loads(pickle.dumps(run_dense(model, tokens[:1300], tokens[1300:], {})))
+    changes = [{}, {"format": "q4"}, {"resident": 256, "evict": "lrfu"}, {"prefill": "dense"}]
+    settings = [Options.parse(**{"budget": 256, "prefill": "sparse"} | c) for c in changes]
+    labels = []
+    results = list(
+        compare(model, dense, settings, False, lambda *bar: labels.append(bar[0]) or silent(*bar))
+    )
+    assert labels.count("sparse prefill") == 2
+    assert results[0].kl == results[2].kl
+    assert results[0].stats.device_bytes > results[2].stats.device_bytes
+    for options, result in zip(settings[:2], results, strict=False):
+        expected = true_kl(model, ids, [1024, 276], 8, **asdict(options))
+        assert result.kl == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_noise_floor_follows_the_dtype():
+    ids = prompt(200)
+    floors = [
+        evaluate(build("llama").to(dtype), ids, 32, split=False).noise_floor
+        for dtype in (torch.float32, torch.float16, torch.bfloat16)
+    ]
+    assert 10 * floors[0] < floors[1] < floors[2] / 10
+
+
+@pytest.mark.parametrize("name", ["keys", "needles"])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_feeding_the_answer_finds_what_greedy_decoding_does(name, streamed):
+    model = tiny()
+    cache = StreamingCache(model, budget=256) if streamed else transformers.DynamicCache()
+    feeder = Feeder(model, cache)
+    feeder(prompt(600)[0].tolist())
+    items, talk = [], feeder.fork()
+    for wrong_at in (None, 0, None, 19):
+        question, answer = prompt(24)[0].tolist(), []
+        talk = feeder.fork() if name == "needles" else talk
+        last = talk.read(question, 1 if name == "needles" else 24)
+        for place in range(20):
+            answer.append(int(last.argmin() if place == wrong_at else last.argmax()))
+            last = talk(answer[-1:])
+        items.append(Item(question, answer))
+    guess = asking.guess_in_turn if streamed else asking.guess_at_once
+    assert asking.ask(feeder, {name: items}, guess, silent) == {name: [True, False, True, False]}
+    assert cache.get_seq_length() == 600
+
+
+def test_every_answer_follows_from_the_planted_text():
+    tokenizer, names = byte_tokenizer(), [*TASKS, "needles"]
+    filler = torch.randint(97, 123, (9000,)).to(torch.uint8).numpy().tobytes().decode()
+    tokens, tasks = plant(tokenizer.encode(filler), tokenizer, names, 5)
+    text = tokenizer.decode(tokens)
+    asked = {
+        name: [[tokenizer.decode(part) for part in item] for item in items]
+        for name, items in tasks.items()
+    }
+    assert len(text) == 9000 and [len(tasks[name]) for name in names] == [16, 8, 8, 16, 16, 12]
+
+    def following(question):
+        opening = question.splitlines()[-1].removeprefix("Answer: ").replace("The vote", "A vote")
+        return re.findall(rf"{opening}( \w+)", text)
+
+    for question, answer in asked["keys"] + asked["needles"]:
+        assert following(question) == [answer]
+    for question, answer in asked["values"]:
+        assert [value for value in following(question) if value not in question] == [answer]
+    for question, answer in asked["counting"]:
+        assert (following(question).count(answer), len(following(question))) == (3, 4)
+    for question, answer in asked["chain"]:
+        link = question.split("Answer: ")[1] + answer.split(" =")[0]
+        assert text.index(f"\n{answer.strip()}\n") < text.index(f"\n{link}\n")
+    assert all(question[-12:] + answer in text for question, answer in asked["copying"])
+    depths = [text.index(question) for question, _ in asked["needles"]]
+    assert depths == sorted(depths) and depths[0] < 900 and depths[-1] > 8100
+    assert asking.room(tasks) <= asking.ROOM
+    assert plant(tokenizer.encode(filler), tokenizer, names, 5) == (tokens, tasks)
+    assert plant(tokenizer.encode(filler), tokenizer, names, 6)[0] != tokens
+
+
+def test_intervals_cover_the_truth_and_allow_for_runs():
+    samples = torch.empty(200, 256).exponential_()
+    covered = sum(low < 1 < high for low, high in map(mean_interval, samples))
+    assert 170 <= covered < 200
+    runs = samples[0, :32].repeat_interleave(8)
+    widths = [high - low for low, high in map(mean_interval, (runs, runs[torch.randperm(256)]))]
+    assert widths[0] > 1.5 * widths[1]
+    assert share_interval(8, 16) == pytest.approx((0.28, 0.72), abs=1e-3)
+    assert share_interval(16, 16) == pytest.approx((0.8064, 1), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("ids", "arguments", "message"),
+    [
+        (prompt(300, batch=2), {}, "one sequence"),
+        ("some text", {}, "one sequence"),
+        ({"input_ids": [1, 2]}, {}, "one sequence"),
+        (torch.rand(300), {}, "one sequence"),
+        ([96] * 300, {}, "vocabulary"),
+        ([], {}, "longer text"),
+        ([5] * 257, {}, "longer text"),
+        ([5] * 300, {"tasks": "all"}, "tokenizer="),
+        ([5] * 300, {"tasks": ["sums"]}, "counting"),
+        ([5] * 300, {"tasks": "keys", "tokenizer": byte_tokenizer()}, "longer context"),
+        ([5] * 300, {"budgets": 1}, "unknown option"),
+    ],
+)
+def test_bad_input_is_refused_by_name(ids, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        evaluate(tiny(), ids, **arguments)
