@@ -14,7 +14,8 @@ NEEDLES, COPYING = "needles", "copying"
 TASKS = ("keys", "values", "chain", "counting", COPYING)
 
 _ITEMS = 16
-_CUE, _COPIED = 12, 24  # tokens of a passage that are given, and that must follow
+_CUE, _COPIED = 12, 20  # tokens of a passage that are given, and that must follow
+_COPY = "\n\nHere is a passage from the text above, word for word:\n"
 
 _PLACES = "harbour museum library station factory airport theatre bakery hospital stadium"
 _PLACES += " castle garden market temple bridge school"
@@ -60,44 +61,34 @@ def plant(
         return Item(asked, whole[len(asked) :])
 
     scripts = {name: _WRITERS[name](Random(f"{name} {seed}")) for name in names if name != COPYING}
-    by_depth = sorted(
-        ((index + 0.5) / len(script.facts), fact)
-        for script in scripts.values()
-        for index, fact in enumerate(script.facts)
-    )
-    facts = [encode(f"\n{fact}\n") for _, fact in by_depth]
-    least = sum(map(len, facts)) + len(facts) + 1
-    if COPYING in names:
-        least = max(least, (_ITEMS + 1) * (_CUE + _COPIED))
-    if len(prompt) < least:
+    # An empty piece is a passage to copy: the text stays, and no fact cuts into it.
+    lists = [[encode(f"\n{fact}\n") for fact in script.facts] for script in scripts.values()]
+    lists += [[[]] * _ITEMS] * (COPYING in names)
+    by_depth = (((i + 0.5) / len(own), piece) for own in lists for i, piece in enumerate(own))
+    pieces = [piece for _, piece in sorted(by_depth)]
+    sizes = [len(piece) or _CUE + _COPIED for piece in pieces]
+    if len(prompt) < (least := sum(sizes) + len(sizes) + 1):
         raise ValueError(
             f"the facts and passages of {', '.join(names)} need a context of {least} tokens or "
             f"more, not {len(prompt)}; use a longer context, or fewer tasks"
         )
-    prompt = _spread(prompt, facts)
     tasks = {name: [item(*pair) for pair in script.questions] for name, script in scripts.items()}
-    if COPYING in names:
-        opening = encode("\n\nHere is a passage from the text above, word for word:\n")
-        tasks[COPYING] = _passages(prompt, opening)
+    prompt = list(prompt)
+    for start, piece in zip(_evenly(sizes, len(prompt)), pieces, strict=True):
+        prompt[start : start + len(piece)] = piece
+        if not piece:
+            passage = prompt[start : start + _CUE + _COPIED]
+            copying = Item(encode(_COPY) + passage[:_CUE], passage[_CUE:])
+            tasks.setdefault(COPYING, []).append(copying)
     for name in tasks.keys() - {NEEDLES}:  # or the order of the questions would hint at answers
         Random(seed).shuffle(tasks[name])
     return prompt, {name: tasks[name] for name in names}
 
 
-def _spread(prompt: list[int], facts: list[list[int]]) -> list[int]:
-    """Each fact takes the place of some text, with equal stretches of text between them."""
-    text = len(prompt) - sum(map(len, facts))
-    prompt, planted = list(prompt), 0
-    for number, fact in enumerate(facts, 1):
-        start = planted + number * text // (len(facts) + 1)
-        prompt[start : start + len(fact)] = fact
-        planted += len(fact)
-    return prompt
-
-
-def _passages(prompt: list[int], opening: list[int]) -> list[Item]:
-    ends = (depth * len(prompt) // (_ITEMS + 1) for depth in range(1, _ITEMS + 1))
-    return [Item(opening + prompt[end - _CUE : end], prompt[end : end + _COPIED]) for end in ends]
+def _evenly(sizes: list[int], length: int) -> list[int]:
+    """Where pieces of these sizes start, with equal stretches of text around them."""
+    text = length - sum(sizes)
+    return [sum(sizes[:n]) + (n + 1) * text // (len(sizes) + 1) for n in range(len(sizes))]
 
 
 def _numbers(rng: Random, count: int) -> list[str]:
