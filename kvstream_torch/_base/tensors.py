@@ -53,6 +53,23 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether launches go into a CUDA graph, so that nothing may wait for the device."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def empty_host_cache() -> None:
+    """Returns the pinned RAM that no tensor uses to the system."""
+    if torch.cuda.is_available():
+        # torch 2.11 has only the private name.
+        (getattr(torch.accelerator, "empty_host_cache", None) or torch._C._host_emptyCache)()
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """With its own values in memory, where kernels read them: a view can be lazily negated."""
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+
 def resized_totals(counters: Tensor, batch: int) -> Tensor:
     """Counters for another batch size, with the same sum over rows."""
     return widened(counters.sum(0, keepdim=True), 0, batch)

@@ -124,11 +124,11 @@ def _unsupported(module: Any, handle: Handle, kwargs: dict[str, Any]) -> str | N
 
 def _new_padding(handle: Handle, q: Tensor, mask: Any) -> Tensor | None:
     """The padding of this call's tokens, once the mask is known to say nothing else."""
-    passes, engine = handle.layer.passes, handle.layer.stream._engine
+    passes = handle.layer.passes
     context, past = handle.shape[2], handle.layer.stream.length
     changed = "the attention mask changes the padding of tokens that are already cached"
     if mask is None:
-        if engine and any(engine.store.padding):
+        if handle.layer.stream._padded:
             raise refusal(passes.model_type, f"{changed} (pass attention_mask in every call)")
         return None
     if (padding := passes.checked_padding(mask, context)) is None:
@@ -136,8 +136,8 @@ def _new_padding(handle: Handle, q: Tensor, mask: Any) -> Tensor | None:
             raise refusal(
                 passes.model_type, "it has a custom attention mask, which would be ignored"
             )
-        if engine and len(q) == len(engine.store.counts):
-            cached = engine.store.counts[:, : past + 1].diff().bool()
+        if len(q) == handle.layer.stream._batch:
+            cached = handle.layer.stream._real()
             if not torch.equal(cached, padding[:, :past].to(cached.device)):
                 raise refusal(passes.model_type, changed)
         passes.remember(mask, context, padding)

@@ -1,16 +1,14 @@
 """A whole cache, to and from a file: streams, and the stock layers beside them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
 from typing import Any, TypeVar
 
 import torch
 from transformers.cache_utils import CacheLayerMixin
 
 from .._base.files import StrPath
-from .._base.options import Options
-from .._base.tensors import working_on
 from .._saving.archive import Archive, DamagedError, Entry, open_archive, write_archive
+from .._saving.options import describe_options, merged_options
 from .._saving.snapshot import restore, snapshot
 from .identity import Stamp, difference, unwrapped, version_1_difference
 from .states import pack, set_state, unpack, whole_state
@@ -79,9 +77,8 @@ def _check_same_model(archive: Archive, model: Any, stamp: Stamp, path: StrPath)
 
 def _describe(layer: Any, prefix: str, entries: dict[str, Entry]) -> dict[str, Any]:
     state = {"kind": type(layer).__name__, "attributes": pack(whole_state(layer), prefix, entries)}
-    if hasattr(layer, "stream") and layer.stream._engine:
-        with working_on(layer.stream._engine.store.device):
-            state["stream"] = snapshot(layer.stream._engine, f"{prefix}.stream", entries)
+    if hasattr(layer, "stream"):
+        state["stream"] = snapshot(layer.stream, f"{prefix}.stream", entries)
     return state
 
 
@@ -93,30 +90,4 @@ def _restore(layer: Any, index: int, archive: Archive, device: torch.device) -> 
         )
     set_state(layer, unpack(state["attributes"], archive), archive.description["length"], device)
     if "stream" in state:
-        stream, prefix = layer.stream, f"layers.{index}.stream"
-        with working_on(device):
-            engine = restore(archive, prefix, state["stream"], stream._options, device)
-        stream._adopt_shape(state["stream"]["heads"], state["stream"]["head_dim"])
-        stream._engine = engine
-
-
-_FIXED = ("format", "page")  # these made the stored bytes
-_SAVED = (*_FIXED, "budget", "selector", "stickiness", "resident", "evict", "half_life")
-_VERSION_1 = {"threshold": 0.0, "prefill": "dense", "scan": "full"}
-
-
-def describe_options(options: Options) -> dict[str, Any]:
-    return {name: value for name, value in asdict(options).items() if name in _SAVED}
-
-
-def merged_options(archive: Archive, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The saved options, under those that the caller gives."""
-    saved = {name: archive.description["options"][name] for name in _SAVED}
-    wanted = Options.parse(**_VERSION_1 | saved | dict(given))
-    for name in _FIXED:
-        if getattr(wanted, name) != saved[name]:
-            raise ValueError(
-                f"the cache was saved with {name}={saved[name]}, which cannot change; leave "
-                f"{name} out, or prefill again"
-            )
-    return asdict(wanted)
+        restore(layer.stream, archive, f"layers.{index}.stream", state["stream"], device)

@@ -17,9 +17,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from .._base.files import StrPath, atomic_write
+from .._base.files import StrPath, atomic_write, expanded
 
-_KIND, _VERSION = "kvstream-torch cache", 1
+CACHE, STREAM = "kvstream-torch cache", "kvstream-torch stream"  # the kinds of file
+_LOADERS = {CACHE: "StreamingCache.load", STREAM: "KVStream.load"}
+_VERSION = 2
 _DTYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -43,10 +45,17 @@ class Entry:
         return cls(tensor.dtype, tuple(tensor.shape), [tensor])
 
 
-def write_archive(path: StrPath, entries: dict[str, Entry], description: dict[str, Any]) -> None:
+def write_archive(
+    path: StrPath,
+    entries: dict[str, Entry],
+    description: dict[str, Any],
+    private: bool = False,
+    kind: str = CACHE,
+) -> None:
+    """A `private` file can be read by its owner alone."""
     # The widest types go first, so that every tensor is aligned.
     ordered = sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize)
-    metadata = {"kind": _KIND, "version": str(_VERSION), "description": json.dumps(description)}
+    metadata = {"kind": kind, "version": str(_VERSION), "description": json.dumps(description)}
     header: dict[str, Any] = {"__metadata__": metadata}
     end = 0
     for name, entry in [*ordered, ("checksum", Entry(torch.uint8, (4,), []))]:
@@ -55,7 +64,7 @@ def write_archive(path: StrPath, entries: dict[str, Entry], description: dict[st
         header[name] = {"dtype": dtype, "shape": entry.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with atomic_write(path) as file:
+    with atomic_write(path, private) as file:
         file.write(opening := len(text).to_bytes(8, "little") + text)
         checksum = zlib.crc32(opening)
         for _, entry in ordered:
@@ -74,6 +83,7 @@ class DamagedError(ValueError):
 class Archive:
     def __init__(self, file: Any) -> None:
         self.file = file
+        self.version = int(file.metadata()["version"])
         self.description = json.loads(file.metadata()["description"])
 
     def sliced(self, name: str, dtype: torch.dtype, *shape: int | None) -> Any:
@@ -91,22 +101,24 @@ class Archive:
 
 
 @contextmanager
-def open_archive(path: StrPath, verify: bool = True) -> Iterator[Archive]:
+def open_archive(path: StrPath, verify: bool = True, kind: str = CACHE) -> Iterator[Archive]:
     """Anything odd that the body meets in the file becomes one clear ValueError."""
-    if not Path(path).is_file():
+    if not (path := expanded(path)).is_file():
         raise FileNotFoundError(f"there is no saved cache at {path}; check the path")
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-            if metadata.get("kind") != _KIND:
+            if (found := metadata.get("kind")) not in _LOADERS:
                 raise ValueError(f"{path} is not a saved kvstream cache; make one with cache.save")
-            if (version := metadata["version"]) != str(_VERSION):
+            if found != kind:
+                raise ValueError(f"{path} holds a {found}; open it with {_LOADERS[found]}")
+            if (version := metadata["version"]) not in map(str, range(1, _VERSION + 1)):
                 raise ValueError(
                     f"{path} has format version {version}, and this release reads up to version "
                     f"{_VERSION}; upgrade to a newer kvstream-torch"
                 )
             if verify:
-                _verify(Path(path))
+                _verify(path)
             yield Archive(file)
     except (
         SafetensorError,

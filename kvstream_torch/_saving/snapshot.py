@@ -1,31 +1,43 @@
 """One stream's state, to and from an archive. The sketch is rebuilt, and the pool starts empty."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
-from .._base.options import Options
-from .._base.tensors import DTYPES, synchronize
-from .._stream.arena import runs
+from .._base.tensors import DTYPES, synchronize, working_on
+from .._stream.arena import runs, shared_prefix
 from .._stream.engine import Engine
-from ..kernels.layout import FIRST, WINDOW, first_recent, sealed_groups
+from .._stream.store import GROWTH, Store
+from ..kernels.buffers import SealedGroup
+from ..kernels.layout import FIRST, WINDOW, first_recent, round_up, sealed_groups
 from ..kernels.policy import FORECAST
 from .archive import Archive, DamagedError, Entry
 
+if TYPE_CHECKING:
+    from .._stream.stream import KVStream
 
-def snapshot(engine: Engine, prefix: str, entries: dict[str, Entry]) -> dict[str, Any]:
-    """Adds views of the engine's tensors to `entries`, and returns the rest of its state."""
+
+def snapshot(stream: "KVStream", prefix: str, entries: dict[str, Entry]) -> dict[str, Any] | None:
+    """Adds views of the stream's tensors to `entries`, and returns the rest of its state."""
+    if not (engine := stream._engine):
+        return None
     store, layout = engine.store, engine.store.layout
-    sealed = [sealed_groups(cells) for cells in store.cells()]
-    synchronize(store.device)
-    heads, pages = store.window.shape[1], max(sealed) * layout.group_pages
+    with working_on(store.device):
+        store.sequences.synchronize()
+        synchronize(store.device)
+        sealed = store.sealed()
+        heads, pages = store.window.shape[1], max(map(len, sealed)) * layout.group_pages
+        history = torch.stack(engine.selector.histories)[..., :pages]
     entries[f"{prefix}.window"] = Entry.of(store.window)
-    entries[f"{prefix}.counts"] = Entry.of(store.counts[:, : store.length + 1])
-    entries[f"{prefix}.history"] = Entry.of(torch.stack(engine.selector.histories)[..., :pages])
+    entries[f"{prefix}.counts"] = Entry.of(store.counts[:, : store.sequences.length + 1])
+    entries[f"{prefix}.history"] = Entry.of(history)
     if engine.pool.policy == FORECAST:
         entries[f"{prefix}.forecast"] = Entry.of(engine.pool.scores[..., :pages])
-    for row, count in enumerate(sealed):
-        stretches = list(runs(store.groups[row][:count]))
+    shares = _shares(sealed)
+    for row, (groups, (_, shared)) in enumerate(zip(sealed, shares, strict=True)):
+        stretches, count = list(runs(groups[shared:])), len(groups) - shared
         entries[f"{prefix}.pages.{row}"] = Entry(
             torch.uint8,
             (count, heads, layout.group_pages, layout.page_bytes),
@@ -42,19 +54,46 @@ def snapshot(engine: Engine, prefix: str, entries: dict[str, Entry]) -> dict[str
         "dtype": str(store.window.dtype).removeprefix("torch."),
         "raw_from": store.raw_from,
         "forecast": engine.pool.policy == FORECAST,
+        "shares": shares,
     }
 
 
+def _shares(rows: Sequence[Sequence[SealedGroup]]) -> list[tuple[int, int]]:
+    """For each row, the earlier row with which it shares the most leading groups, and how many."""
+    shares = []
+    for row, groups in enumerate(rows):
+        counts = [shared_prefix(groups, earlier) for earlier in rows[:row]] or [0]
+        shares.append((counts.index(max(counts)), max(counts)))
+    return shares
+
+
 def restore(
-    archive: Archive, prefix: str, state: dict[str, Any], options: Options, device: torch.device
-) -> Engine:
-    """Kernels trust their buffers, so everything that steers an address is checked here."""
+    stream: "KVStream",
+    archive: Archive,
+    prefix: str,
+    state: dict[str, Any] | None,
+    device: torch.device,
+) -> None:
+    """Fills an unused stream, or leaves it so. Kernels trust their buffers, so everything that
+    steers an address is checked here."""
+    if state is None:
+        return
     heads, head_dim, dtype = state["heads"], state["head_dim"], DTYPES[state["dtype"]]
     if type(heads) is not int or type(head_dim) is not int or min(heads, head_dim) < 1:
         raise DamagedError("its head sizes are impossible")
-    layout = options.layout(head_dim)
-    window = archive.tensor(f"{prefix}.window", dtype, None, heads, 2, WINDOW, layout.width)
-    counts = archive.tensor(f"{prefix}.counts", torch.int32, batch := len(window), None)
+    width = stream._options.layout(head_dim).width
+    window = archive.tensor(f"{prefix}.window", dtype, None, heads, 2, WINDOW, width)
+    stream._adopt_shape(heads, head_dim)
+    with working_on(device):
+        engine = Engine.empty(stream._options, (len(window), heads, head_dim), dtype, device)
+        engine.store.window.copy_(window)
+        engine.store.journal.run(_restore_store, engine.store, archive, prefix, state)
+        _restore_selections(engine, archive, prefix, state["forecast"])
+    stream._adopt(engine)
+
+
+def _restore_store(store: Store, archive: Archive, prefix: str, state: dict[str, Any]) -> None:
+    counts = archive.tensor(f"{prefix}.counts", torch.int32, batch := len(store.window), None)
     if not counts.numel() or counts[:, 0].any() or (counts.diff() & ~1).any():
         raise DamagedError("its lengths are impossible")
     length, cells = counts.shape[1] - 1, counts[:, -1].tolist()
@@ -64,40 +103,63 @@ def restore(
     ]
     if len(raw_from) != batch or any(type(cell) is not int for cell in raw_from):
         raise DamagedError("its window is impossible")
+    sealed = [sealed_groups(count) for count in cells]
+    shares = state["shares"] if archive.version > 1 else [(0, 0)] * batch
+    if len(shares) != batch or not all(_may_share(sealed, *item) for item in enumerate(shares)):
+        raise DamagedError("its shared pages are impossible")
 
-    engine = Engine(options, (batch, heads, head_dim), dtype, device)
-    store = engine.store
-    store.length, store.padding, store.raw_from = length, [length - n for n in cells], raw_from
-    engine.reserve(max(length, 1))
-    store.window.copy_(window)
-    store.counts[:, : length + 1] = counts
-    store.lengths.fill_(length)
-    for row, count in enumerate(map(sealed_groups, cells)):
-        shape = (count, heads, layout.group_pages, layout.page_bytes)
-        pages = archive.sliced(f"{prefix}.pages.{row}", torch.uint8, *shape)
+    own = [count - shared for count, (_, shared) in zip(sealed, shares, strict=True)]
+    layout, heads = store.layout, store.window.shape[1]
+    stored = [
+        archive.sliced(
+            f"{prefix}.pages.{row}",
+            torch.uint8,
+            count,
+            heads,
+            layout.group_pages,
+            layout.page_bytes,
+        )
+        for row, count in enumerate(own)
+    ]
+    store.widen(round_up(length, GROWTH))
+    store.sequences.extend(counts[:, 1:])
+    store.adopt_groups(shares, own)
+    store.raw_from = raw_from
+    for row, ((_, shared), count) in enumerate(zip(shares, own, strict=True)):
         headers = archive.tensor(
-            f"{prefix}.headers.{row}", torch.uint8, *shape[:2], layout.sketch_at
+            f"{prefix}.headers.{row}", torch.uint8, count, heads, layout.sketch_at
         )
         first = 0
-        for chunk, span in runs(store.groups[row][:count], 64):
+        for chunk, span in runs(store.groups[row][shared:]):
             end = first + span.stop - span.start
-            chunk.pages[span] = pages[first:end]
+            chunk.pages[span] = stored[row][first:end]
             chunk.digests[span, :, : layout.sketch_at] = headers[first:end]
             first = end
         if count:
-            store.kernels.sketch(store, row, 0, count)
+            store.kernels.sketch(store, row, shared, count)
 
-    history = archive.tensor(f"{prefix}.history", torch.int64, None, batch, heads, None)
+
+def _may_share(sealed: list[int], row: int, share: Sequence[Any]) -> bool:
+    if len(share) != 2 or any(type(number) is not int for number in share):
+        return False
+    source, count = share
+    return 0 <= source < max(row, 1) and 0 <= count <= (row and min(sealed[row], sealed[source]))
+
+
+def _restore_selections(engine: Engine, archive: Archive, prefix: str, forecast: bool) -> None:
+    """Neither can be wrong in a way that harms: one sways the selector, and one the evictions."""
+    shape, pages = engine.store.lengths.shape, engine.store.pages
+    history = archive.tensor(f"{prefix}.history", torch.int64, None, *shape, None)
     if not 0 < len(history) <= 1024:
         raise DamagedError("its selections are impossible")
-    engine.selector.histories = [_fitted(bits, engine.selector.histories[0]) for bits in history]
-    if state["forecast"] and engine.pool.policy == FORECAST:
-        scores = archive.tensor(f"{prefix}.forecast", torch.float32, batch, heads, None)
-        engine.pool.scores = _fitted(scores.nan_to_num(0).clamp(0, 1).abs(), engine.pool.scores)
-    return engine
+    engine.selector.histories = [_fitted(bits, pages, engine.store.device) for bits in history]
+    if forecast and engine.pool.policy == FORECAST:
+        scores = archive.tensor(f"{prefix}.forecast", torch.float32, *shape, None)
+        scores = scores.nan_to_num(0).clamp(0, 1).abs()
+        engine.pool.scores = _fitted(scores, pages, engine.store.device)
 
 
-def _fitted(saved: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    fitted = torch.zeros_like(like)
-    fitted[..., : saved.shape[-1]] = saved[..., : like.shape[-1]]
+def _fitted(saved: Tensor, pages: int, device: torch.device) -> Tensor:
+    fitted = saved.new_zeros(*saved.shape[:-1], pages, device=device)
+    fitted[..., : saved.shape[-1]] = saved[..., :pages]
     return fitted

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._base.tensors import DTYPES
+from .._base.tensors import DTYPES, plain
 from ..kernels.layout import MAX_QUERIES
 
 
@@ -55,19 +55,21 @@ def checked_mask(mask: Tensor | None, k: Tensor) -> Tensor | None:
     return mask.bool()
 
 
-def check_indices(indices: Tensor | None, q: Tensor, wanted: bool, length: int) -> None:
+def checked_indices(
+    indices: Tensor | None, q: Tensor, k: Tensor, wanted: bool, length: int
+) -> Tensor:
     """`length` includes this call's tokens."""
     if indices is None:
-        if wanted:
-            raise ValueError(
-                "selector=None needs indices= in every call; for dense use budget=None"
-            )
-        return
+        raise ValueError("selector=None needs indices= in every call; for dense use budget=None")
     if not wanted:
         raise ValueError("indices= needs a stream that was made with selector=None")
-    shape = f"[batch, queries, n] = [{q.shape[0]}, {q.shape[2]}, n]"
-    _check_tensor("indices", indices, 3, shape)
-    if indices.shape[:2] != (q.shape[0], q.shape[2]):
+    batch, heads, queries = k.shape[0], k.shape[1], q.shape[2]
+    shape = (
+        f"[batch, queries, n] = [{batch}, {queries}, n], or "
+        f"[batch, kv_heads, queries, n] = [{batch}, {heads}, {queries}, n]"
+    )
+    _check_tensor("indices", indices, 4 if getattr(indices, "ndim", 0) == 4 else 3, shape)
+    if indices.shape[:-1] not in ((batch, queries), (batch, heads, queries)):
         raise ValueError(f"indices has shape {list(indices.shape)}; it must be {shape}")
     if indices.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"indices has dtype {indices.dtype}; use int32 or int64")
@@ -80,13 +82,15 @@ def check_indices(indices: Tensor | None, q: Tensor, wanted: bool, length: int) 
                 f"indices holds {low if low < -1 else high}, which is out of range; use positions "
                 f"from 0 to {length - 1}, or -1 for none"
             )
+    return plain(indices)
 
 
-def check_sinks(sinks: Tensor, q: Tensor) -> None:
+def checked_sinks(sinks: Tensor, q: Tensor) -> Tensor:
     _check_tensor("sinks", sinks, 1, f"[{q.shape[1]}]")
     if len(sinks) != q.shape[1] or sinks.dtype not in DTYPES.values():
         raise ValueError(f"sinks must hold one float for each of q's {q.shape[1]} heads")
     _check_device("sinks", sinks, "q", q)
+    return plain(sinks).contiguous()
 
 
 def _check_tensor(name: str, value: object, dims: int, shape: str) -> None:

@@ -1,141 +1,264 @@
 """One layer's store, selector and pool, working together on checked inputs."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._base.options import Options
-from .._base.tensors import tensor_bytes
-from ..kernels.buffers import Query, Selection
-from ..kernels.layout import COVERAGE_UNIT, MAX_QUERIES, MINMAX, sealed_groups
+from .._base.tensors import is_capturing, tensor_bytes
+from ..kernels.backend import load_kernels
+from ..kernels.buffers import Query
+from ..kernels.layout import COVERAGE_UNIT, MAX_QUERIES, MINMAX, round_up, sealed_groups
 from .backends import choose_backend
+from .hooks import Hook, call_hooks
+from .journal import require
 from .pool import Pool
 from .prefill import prefill
 from .selector import Selector
 from .stats import Stats, hit_rate
-from .store import Store
+from .store import GROWTH, Extension, Store
 
 
-@dataclass(frozen=True)
-class SelectedPages:
-    """One resolve call, as a hook sees it. The tensors are in RAM, and the hook may keep them."""
+@dataclass(slots=True)
+class Job:
+    """What one call attends with. The queries belong to the last positions of kv."""
 
-    pages: Tensor  # int32 [batch, kv_heads, most]: ascending, then -1
-    weights: Tensor  # float32, the same shape: the selector's weights, then 0
-    counts: Tensor  # int32 [batch, kv_heads]
-
-
-Hook = Callable[[SelectedPages], None]
+    query: Query
+    kv: tuple[Tensor, Tensor]
+    mask: Tensor | None
+    indices: Tensor | None
+    out: Tensor  # [B, queries, heads, head_dim]
+    reader: int  # among the model layers that share kv. The first appends it; the rest attend
+    hooks: Collection[Hook]
 
 
 class Engine:
-    def __init__(
-        self,
-        options: Options,
-        shape: tuple[int, int, int],
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> None:
-        batch, heads, head_dim = shape
-        layout, backend = options.layout(head_dim), choose_backend(options.backend, device)
-        self.options = options
-        self.store = Store(layout, backend, (batch, heads), dtype, device)
-        self.selector = Selector(self.store, options)
-        self.pool = Pool((batch, heads), layout.page_bytes, options, device)
+    """Its public methods are all or nothing: each is one run of the store's journal."""
+
+    def __init__(self, options: Options, store: Store) -> None:
+        self.options, self.store = options, store
+        self.selector = Selector(store, options)
+        batch, heads = store.lengths.shape
+        self.pool = Pool((batch, heads), store.layout.page_bytes, options, store.device)
         self.captured = False  # by a CUDA graph, whose replays the host does not see
+        self._earlier_window: Tensor | None = None  # before the last stepwise prefill
+
+    @classmethod
+    def empty(
+        cls, options: Options, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device
+    ) -> "Engine":
+        batch, heads, head_dim = shape
+        kernels = load_kernels(choose_backend(options.backend, device))
+        return cls(options, Store(options.layout(head_dim), kernels, (batch, heads), dtype, device))
 
     @property
     def length(self) -> int:
-        if self.captured and not torch.cuda.is_current_stream_capturing():
-            self.store.cells()
-        return self.store.length
+        if self.captured and not is_capturing(self.store.device):
+            self.store.sequences.synchronize()
+        return self.store.sequences.length
 
-    def reserve(self, positions: int) -> None:
-        if positions > self.store.capacity:
-            self.store.reserve(positions)
-        if self.pool.slot_of.shape[2] < self.store.pages:
+    def attend(self, job: Job) -> None:
+        if job.kv[0].shape[2] <= MAX_QUERIES:
+            self.store.journal.run(self._step, job)
+        elif self.options.prefill == "stepwise" and self.options.limit:
+            self._change(self._prefill_stepwise, job)
+        else:
+            self._change(self._prefill, job)
+
+    def append(self, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
+        self._change(self._append, k, v, mask)
+
+    def reserve(self, positions: int, recapture: bool = False) -> None:
+        self._change(self._reserve, positions, recapture)
+
+    def truncate(self, length: int) -> None:
+        self._change(self._truncate, length)
+
+    def reorder(self, rows: list[int]) -> None:
+        self._change(self._reorder, rows)
+
+    def _change(self, operation: Callable[..., None], *args: Any) -> None:
+        self.store.sequences.synchronize()
+        self.store.journal.run(operation, *args)
+
+    def _step(self, job: Job) -> None:
+        """Decodes up to 16 tokens, and never waits for the device unless there are hooks."""
+        store, pool = self.store, self.pool
+        self._begin_step(job)
+        if not job.reader:
+            store.append(*job.kv, job.mask)
+        selection = self.selector.pick(job.query, job.indices, job.reader)
+        if job.hooks:
+            call_hooks(job.hooks, selection)
+        store.journal.on_failure(pool.clear)  # a slot may be assigned, and not yet filled
+        store.kernels.resolve(pool, selection)
+        store.kernels.fetch(store, pool, selection)
+        store.kernels.attend(store, pool, job.query, selection, job.out)
+
+    def _begin_step(self, job: Job) -> None:
+        """Makes room, and notes how to take the step back."""
+        store, start = self.store, self.length
+        tokens = 0 if job.reader else job.kv[0].shape[2]
+        if job.out.is_cuda and is_capturing(store.device):
+            self._begin_capture(start + tokens)
+        store.journal.on_failure(self._retract, start, tokens)
+        if job.hooks:
+            store.journal.keep_contents(self.selector.coverage)
+        if start + tokens > store.capacity or not self._fitted:
+            self._grow(start + tokens)
+
+    def _retract(self, start: int, tokens: int) -> None:
+        self.store.retract(start, tokens)
+        cells = self.store.sequences.cells
+        self.selector.forget(cells, [count + tokens for count in cells])
+
+    def _begin_capture(self, positions: int) -> None:
+        if positions > self.store.capacity or not self._fitted:
+            raise ValueError(
+                "a stream cannot grow while a CUDA graph is captured; first call reserve() with "
+                "the longest length that the graph will reach, and take one step"
+            )
+        self.captured, self.store.reserved = True, self.store.capacity
+
+    def _prefill(self, job: Job) -> None:
+        store, k = self.store, job.kv[0]
+        pasts = store.sequences.cells_at(self.length - (k.shape[2] if job.reader else 0))
+        arguments = job.query, job.kv, job.mask, job.indices, pasts, job.out
+        if job.reader:
+            prefill(store, self.options, *arguments)
+            return
+        self._keep_addresses(self.length + k.shape[2])
+        extension = store.prepare(*job.kv, job.mask)
+        prefill(store, self.options, *arguments)
+        self._commit(extension)
+
+    def _prefill_stepwise(self, job: Job) -> None:
+        """Decodes the queries in turn. Nothing is resolved, so the pool and traces see nothing."""
+        store, selector, (k, v), q = self.store, self.selector, job.kv, job.query.q
+        start = self.length - (k.shape[2] if job.reader else 0)
+        self._grow(start + k.shape[2])
+        store.journal.keep_attributes(self, selector)
+        store.journal.keep_contents(store.window, selector.coverage, *selector.histories)
+        if job.reader and self._earlier_window is not None:  # go through the same cells again
+            store.window.copy_(self._earlier_window)
+        else:
+            self._earlier_window = store.window.clone()
+        store.sequences.move_to(start)
+        unasked = k.shape[2] - q.shape[2]
+        edges = [*range(0, unasked, MAX_QUERIES), *range(unasked, k.shape[2], MAX_QUERIES)]
+        for first, end in pairwise([*edges, k.shape[2]]):
+            mask = None if job.mask is None else job.mask[:, first:end]
+            store.append(k[:, :, first:end], v[:, :, first:end], mask)
+            if first >= unasked:
+                query = replace(job.query, q=q[:, :, first - unasked : end - unasked])
+                out = job.out.new_empty(len(q), end - first, *job.out.shape[2:])
+                selection = selector.pick(query, None, job.reader)
+                store.kernels.attend(store, self.pool, query, selection, out)
+                job.out[:, first - unasked : end - unasked] = out
+        store.sequences.synchronize()
+
+    def _append(self, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
+        self._keep_addresses(self.length + k.shape[2])
+        self._commit(self.store.prepare(k, v, mask))
+
+    def _commit(self, extension: Extension) -> None:
+        before = self.store.sequences.cells
+        self.store.commit(extension)
+        self._forget(before, self.store.sequences.cells)
+
+    def _forget(self, fewer: list[int], more: list[int]) -> None:
+        self.store.journal.keep_contents(*self.selector.histories)
+        self.selector.forget(fewer, more)
+
+    def _reserve(self, positions: int, recapture: bool) -> None:
+        self.store.journal.keep_attributes(self, self.store)
+        self.captured &= not recapture
+        self.store.reserved = max(self.store.reserved, positions)
+        self._grow(positions)
+
+    @property
+    def _fitted(self) -> bool:
+        """A long input widens the store alone. The selector and the pool follow at a step."""
+        return self.pool.slot_of.shape[2] >= self.store.pages
+
+    def _grow(self, positions: int) -> None:
+        self._keep_addresses(positions)
+        self.store.reserve(positions)
+        if not self._fitted:
+            self.store.journal.keep_attributes(self.selector, self.pool)
             self.selector.fit()
             self.pool.fit(self.store.pages)
 
-    def step(
-        self,
-        query: Query,
-        kv: tuple[Tensor, Tensor],
-        mask: Tensor | None,
-        indices: Tensor | None,
-        hooks: Collection[Hook],
-        reader: int,
-        out: Tensor,
-    ) -> None:
-        """Appends and attends, or changes nothing. Readers after the first only attend."""
-        tokens = kv[0].shape[2]
-        start = self.length - (tokens if reader else 0)
-        if tokens > MAX_QUERIES:
-            prefill(self.store, start, query, kv, mask, indices, out)
-            if not reader:
-                self.append(*kv, mask)
-            return
-        self.reserve(start + tokens)
-        self.captured |= out.is_cuda and torch.cuda.is_current_stream_capturing()
-        store, pool, kernels = self.store, self.pool, self.store.kernels
-        resolving = False
-        try:
-            if not reader:
-                store.append(*kv, mask)
-            selection = self._pick(query, indices, hooks, reader)
-            resolving = True
-            kernels.resolve(pool, selection)
-            kernels.fetch(store, pool, selection)
-            kernels.attend(store, pool, query, selection, out)
-        except BaseException:
-            if resolving:  # a slot may have been assigned and not filled
-                pool.truncate([0] * len(out))
-            if not reader:
-                self.truncate(start)
-            raise
+    def _keep_addresses(self, positions: int) -> None:
+        if self.captured and positions > (room := self.store.sequences.room):
+            raise _frozen(f"it cannot grow past {room} tokens")
 
-    def _pick(
-        self, query: Query, indices: Tensor | None, hooks: Collection[Hook], reader: int
-    ) -> Selection:
-        if not hooks:
-            return self.selector.pick(query, indices, reader)
-        coverage = self.selector.coverage.clone()
-        try:
-            selection = self.selector.pick(query, indices, reader)
-            if selected := _for_hooks(selection):
-                for hook in list(hooks):
-                    hook(selected)
-        except BaseException:
-            self.selector.coverage.copy_(coverage)
-            raise
-        return selection
-
-    def append(self, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
-        before = self.store.cells()
-        self.store.extend(k, v, mask)
-        self.selector.forget(before, self.store.cells())
-
-    def truncate(self, length: int) -> None:
-        before, after = self.store.truncate(length)
-        self.selector.forget(after, before)
-        sealed = [sealed_groups(cells) for cells in after]
+    def _truncate(self, length: int) -> None:
+        store, before = self.store, self.store.sequences.cells
+        store.truncate(length)
+        self._forget(store.sequences.cells, before)
+        sealed = [sealed_groups(cells) for cells in store.sequences.cells]
         if sealed != [sealed_groups(cells) for cells in before]:
-            self.pool.truncate([groups * self.store.layout.group_pages for groups in sealed])
+            self.pool.keep(store.journal)
+            self.pool.truncate([groups * store.layout.group_pages for groups in sealed])
 
-    def reorder(self, rows: list[int]) -> None:
-        unchanged = self.store.reorder(rows).repeat_interleave(self.store.layout.group_pages, 1)
-        index = torch.tensor(rows, device=self.store.device)
+    def _reorder(self, rows: list[int]) -> None:
+        store, resized = self.store, len(rows) != len(self.store.groups)
+        if self.captured and resized:
+            raise _frozen("its batch cannot change size")
+        index = torch.tensor(rows, device=store.device)
+        kept = store.reorder(index)
+        if resized:  # the pools move with their rows
+            kept = [sealed_groups(cells) for cells in store.sequences.cells]
+        store.journal.keep_attributes(self.selector)
+        store.journal.keep_contents(*self.selector.histories)
         self.selector.reorder(index)
-        self.pool.reorder(index, unchanged[:, : self.pool.slot_of.shape[2]])
+        self.pool.keep(store.journal)
+        self.pool.reorder(index, [groups * store.layout.group_pages for groups in kept])
+
+    def read(self, out: Tensor) -> None:
+        """Fills the real positions of out [B, H, 2, length, head_dim]."""
+        sequences = self.store.sequences
+        sequences.synchronize()
+        real = sequences.real(sequences.length)
+        for row, cells in enumerate(sequences.cells):
+            if cells == sequences.length:
+                self.store.read(row, 0, out[row])
+            else:
+                kv = torch.empty_like(out[row, :, :, :cells])
+                self.store.read(row, 0, kv)
+                out[row][:, :, real[row]] = kv
+
+    def copy(self) -> "Engine":
+        """Shares the sealed groups, and copies all else, the pool too."""
+        self.store.sequences.synchronize()
+        copy = deepcopy(self)
+        copy.captured = False
+        return copy
+
+    def fork(self) -> "Engine":
+        """Shares the sealed groups, and has an empty pool and no spare room."""
+        self.store.sequences.synchronize()
+        fork = Engine(self.options, self.store.copy(round_up(self.length, GROWTH)))
+        pages = fork.store.pages
+        fork.selector.histories = [bits[..., :pages].clone() for bits in self.selector.histories]
+        return fork
+
+    def device_bytes(self) -> int:
+        """Without the digests, which copies may share."""
+        own = tensor_bytes(*vars(self).values(), *vars(self.pool).values())
+        return own + self.store.device_bytes() + self.selector.device_bytes()
 
     def stats(self) -> Stats:
-        self.store.cells()
+        self.store.sequences.synchronize()
         lookups, misses, overflows = self.pool.counters.sum((0, 1)).tolist()
         covered, queries = self.selector.coverage.sum((0, 1)).tolist()
-        host, device = self.store.memory()
-        device += self.selector.device_bytes() + tensor_bytes(*vars(self.pool).values())
+        chunks = self.store.arena.references
         # Upper bounds and a caller's indices say nothing about the mass that they leave out.
         estimated = queries and self.options.selector and self.store.layout.sketch != MINMAX
         return Stats(
@@ -144,19 +267,25 @@ class Engine:
             overflows=overflows,
             hit_rate=hit_rate(lookups, misses),
             bytes_read=misses * self.store.layout.page_bytes,
-            host_bytes=host,
-            device_bytes=device,
+            host_bytes=sum(chunk.host_bytes for chunk in chunks),
+            device_bytes=self.device_bytes() + sum(chunk.device_bytes for chunk in chunks),
             coverage=covered / COVERAGE_UNIT / queries if estimated else None,
         )
 
+    def check(self) -> None:
+        """Raises AssertionError unless lengths, table, window, counts and pool all agree."""
+        if self.captured:
+            self.store.sequences.synchronize()
+        self.store.check()
+        self.pool.check()
+        self.pool.check_contents(self.store)
+        for bits in self.selector.histories:
+            fits = self.pool.slot_of.shape[2] <= bits.shape[2] <= self.store.pages
+            require(fits and bits.shape[:2] == self.store.lengths.shape, "the selector fits")
 
-def _for_hooks(selection: Selection) -> SelectedPages | None:
-    counts = selection.called_counts.to("cpu", copy=True)
-    if not (most := int(counts.max())):
-        return None
-    present = (
-        torch.arange(most, device=selection.called.device) < selection.called_counts[..., None]
+
+def _frozen(refusal: str) -> ValueError:
+    return ValueError(
+        f"a CUDA graph holds this stream's addresses, so {refusal}; call "
+        "reserve(tokens, recapture=True), then capture a new graph and never replay the old one"
     )
-    pages = selection.called[..., :most].where(present, -1)
-    weights = selection.weights.gather(2, pages.clamp(min=0).long()).where(present, 0)
-    return SelectedPages(pages.cpu(), weights.cpu(), counts)

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
+from .._base.options import Options
 from ..kernels.buffers import Query
 from ..kernels.reference.cells import capped
 from .store import Store
@@ -15,21 +16,23 @@ _KEY_TILE = 2048
 
 def prefill(
     store: Store,
-    start: int,
+    options: Options,
     query: Query,
     kv: tuple[Tensor, Tensor],
     mask: Tensor | None,
     indices: Tensor | None,
+    pasts: list[int],
     out: Tensor,
 ) -> None:
-    """Attends over the store's first `start` positions and the unquantised `kv` after them.
+    """Attends over each row's first `pasts` cells and the unquantised `kv` after them.
 
     The queries belong to the last positions. `out` is [B, queries, heads, head_dim].
     """
     heads, tokens, head_dim = kv[0].shape[1:]
     real = store.counts.new_ones(len(out), tokens, dtype=torch.bool) if mask is None else mask
-    pasts = store.counts[:, start].tolist()
-    for row, (past, cells) in enumerate(zip(pasts, store.cells(), strict=True)):
+    # A later reader of shared keys finds them committed.
+    start = store.sequences.length - (0 if store.sequences.cells == pasts else tokens)
+    for row, past in enumerate(pasts):
         keep: Tensor | slice = slice(None)
         asked: Tensor | slice = slice(None)
         if not real[row].all():
@@ -41,7 +44,7 @@ def prefill(
             continue
         if past:
             whole = k.new_empty(heads, 2, past + k.shape[1], head_dim)
-            store.read(row, cells, whole[:, :, :past])
+            store.read(row, 0, whole[:, :, :past])
             whole[:, 0, past:], whole[:, 1, past:] = k, v
             k, v = whole.unbind(1)
         if indices is not None:

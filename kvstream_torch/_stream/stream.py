@@ -2,20 +2,25 @@
 
 import warnings
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from .._base.files import StrPath
 from .._base.options import Options, parse_number, parse_size
-from .._base.tensors import working_on
+from .._base.tensors import plain, working_on
+from .._saving.stream_file import load_stream, save_stream
 from ..kernels.buffers import Query
 from . import checks
-from .engine import Engine, Hook
+from .engine import Engine, Job
+from .hooks import Hook
+from .journal import Journal
+from .operators import Ticket
 from .stats import Stats
 
 _MAX_HEAD_DIM = 512
@@ -24,17 +29,22 @@ _MAX_HEAD_DIM = 512
 class KVStream(torch.nn.Module):
     """One attention layer's KV cache, paged in RAM behind a small pool on the device.
 
-    The options are `format`, `resident`, `evict`, `half_life`, `budget`, `selector`,
-    `stickiness`, `page` and `backend`; see docs/interface.md. The first call fixes the batch
-    size, dtype and device until `reset`. A call that raises leaves the stream as it was.
+    docs/interface.md lists the options. The first call fixes the batch size, dtype and device
+    until `reset`. A call that raises leaves the stream as it was; after Ctrl-C it is either as it
+    was or as the whole call would leave it.
+
+    The members with one underscore are for the rest of this package, which leaves `_engine` alone.
     """
+
+    _engine: Engine | None  # None until the first call
+    _reserved: int  # positions that the first call will reserve
+    _ticket: Ticket
 
     def __init__(self, kv_heads: int, head_dim: int, **options: Any) -> None:
         super().__init__()
-        self._engine: Engine | None = None
+        self._adopt(None)
         self._adopt_shape(kv_heads, head_dim)
         self._options = Options.parse(**options)
-        self._reserved = 0
         self._select_hooks: OrderedDict[int, Hook] = OrderedDict()
         self._events: Counter[str] = Counter()  # operations that a trace cannot express
         if self._options.resident < self._options.limit:
@@ -49,7 +59,6 @@ class KVStream(torch.nn.Module):
         """Positions so far, padding included."""
         return self._engine.length if self._engine else 0
 
-    @torch.compiler.disable
     def forward(
         self,
         q: Tensor,
@@ -64,8 +73,9 @@ class KVStream(torch.nn.Module):
     ) -> Tensor:
         """Appends k and v, then attends causally. All are [batch, heads, tokens, head_dim].
 
-        `mask` is [batch, tokens], False for padding. With `selector=None`, `indices`
-        [batch, tokens, n] alone says which positions each query sees; -1 is none.
+        `mask` is [batch, tokens], False for padding. With `selector=None`, `indices` alone says
+        which positions each query sees, and -1 is none. It is [batch, tokens, n], or
+        [batch, kv_heads, tokens, n] to give each KV head its own.
         """
         return self._attend(q, (k, v), scale, mask, indices, softcap, sinks, reader=None)
 
@@ -82,71 +92,111 @@ class KVStream(torch.nn.Module):
     ) -> Tensor:
         """`reader` numbers the model layers that share this call's kv; only the first appends."""
         k, v = kv
+        attend: Callable[..., Tensor] = self._attend_now
+        if torch.compiler.is_dynamo_compiling() and q.dim() == 4 and not _wants_gradients(q, k, v):
+            attend = self._ticket.attend
+        return attend(q, k, v, scale, mask, indices, softcap, sinks, reader).transpose(1, 2)
+
+    @torch.compiler.disable(reason="kvstream has no gradients; compile under torch.no_grad()")
+    def _attend_now(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float | None,
+        mask: Tensor | None,
+        indices: Tensor | None,
+        softcap: float | None,
+        sinks: Tensor | None,
+        reader: int | None,
+    ) -> Tensor:
+        """[batch, tokens, heads, head_dim]."""
         mask = self._check_input(k, v, mask)
         checks.check_q(q, k, may_be_shorter=reader is not None)
-        length = self.length + (0 if reader else k.shape[2])
-        checks.check_indices(indices, q, self._options.selector is None, length)
-        if sinks is not None:
-            checks.check_sinks(sinks, q)
-            sinks = sinks.contiguous()
+        if indices is not None or self._options.selector is None:
+            length = self.length + (0 if reader else k.shape[2])
+            indices = checks.checked_indices(indices, q, k, self._options.selector is None, length)
         query = Query(
-            q=q,
+            q=plain(q),
             scale=self._head_dim**-0.5
             if scale is None
             else parse_number("scale", scale, -1e9, 1e9),
             softcap=0.0 if softcap is None else parse_number("softcap", softcap, 1e-3, 1e9),
-            sinks=sinks,
+            sinks=None if sinks is None else checks.checked_sinks(sinks, q),
         )
-        out = q.new_empty(q.shape[0], q.shape[2], q.shape[1], q.shape[3])
-        if k.shape[2]:
-            hooks = self._select_hooks.values()
-            self._run(k, Engine.step, query, kv, mask, indices, hooks, reader or 0, out)
-        if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-            out = _NoBackward.apply(out, q, k, v)
-        return out.transpose(1, 2)
+        batch, heads, tokens, head_dim = q.shape
+        out = q.new_empty(batch, tokens, heads, head_dim)
+        if tokens:
+            kv, hooks = (plain(k), plain(v)), self._select_hooks.values()
+            self._run(k, Engine.attend, Job(query, kv, mask, indices, out, reader or 0, hooks))
+        return _NoBackward.apply(out, q, k, v) if _wants_gradients(q, k, v) else out
 
     @torch.compiler.disable
     def append(self, k: Tensor, v: Tensor, mask: Tensor | None = None) -> None:
         """Stores k and v without attending."""
         mask = self._check_input(k, v, mask)
         if k.shape[2]:
-            self._run(k, Engine.append, k, v, mask)
+            self._run(k, Engine.append, plain(k), plain(v), mask)
 
-    def reserve(self, tokens: int) -> None:
-        """Grows every buffer to hold this many positions; an empty stream does so on first use."""
+    @torch.compiler.disable
+    def reserve(self, tokens: int, *, recapture: bool = False) -> None:
+        """Grows every buffer to hold this many positions; an empty stream does so on first use.
+
+        Once a CUDA graph has captured a step, buffers may not move. `recapture=True` lets them,
+        and is the caller's promise never to replay that graph again.
+        """
         tokens = parse_size("tokens", tokens, least=0)
-        if self._engine:
-            with working_on(self._engine.store.device):
-                self._engine.reserve(tokens)
-        self._reserved = max(self._reserved, tokens)
+        if not self._engine:
+            self._reserved = max(self._reserved, tokens)
+            return
+        if recapture and self._engine.captured:
+            self._adopt(self._engine)
+        with working_on(self._engine.store.device):
+            self._engine.reserve(tokens, recapture)
 
+    @torch.compiler.disable
     def truncate(self, length: int) -> None:
         """Keeps the first `length` positions. Going back 16 or fewer restores every bit."""
         length = parse_size("length", length, least=0, most=self.length)
         if self._engine and length < self.length:
+            self._events["rollback"] += 1
             with working_on(self._engine.store.device):
                 self._engine.truncate(length)
-            self._events["rollback"] += 1
 
+    @torch.compiler.disable
     def reorder(self, rows: Tensor | Sequence[int]) -> None:
         """Makes sequence i a copy of sequence `rows[i]`, as beam search does. Pages are shared."""
         if not self._engine:
             return
-        batch = len(self._engine.store.groups)
         listed = rows.tolist() if isinstance(rows, Tensor) else rows
         if not isinstance(listed, Sequence) or not listed:
             raise ValueError("rows must list at least one sequence number")
-        order = [parse_size("each of rows", row, least=0, most=batch - 1) for row in listed]
-        if order != list(range(batch)):
+        order = [parse_size("each of rows", row, least=0, most=self._batch - 1) for row in listed]
+        if order != list(range(self._batch)):
+            self._events["reorder"] += 1
             with working_on(self._engine.store.device):
                 self._engine.reorder(order)
-            self._events["reorder"] += 1
 
+    @torch.compiler.disable
     def reset(self) -> None:
         """Frees everything and zeroes the counters. Options and hooks stay."""
         if self._engine:
             self._events["reset"] += 1
-        self._engine, self._reserved = None, 0
+        self._adopt(None)
+
+    def save(self, path: StrPath) -> None:
+        """Writes a safetensors file, atomically and without copying the store."""
+        save_stream(self, path)
+
+    @classmethod
+    def load(
+        cls, path: StrPath, *, device: torch.device | str | None = None, **options: Any
+    ) -> Self:
+        """Resumes a saved stream on `device`, by default torch's default device.
+
+        Options default to the saved ones, of which `format` and `page` cannot change.
+        """
+        return load_stream(cls, path, torch.empty(0, device=device).device, options)
 
     def stats(self) -> Stats:
         """Counters and memory. This waits for the device."""
@@ -170,18 +220,97 @@ class KVStream(torch.nn.Module):
         shape = {"kv_heads": self._kv_heads, "head_dim": self._head_dim}
         return ", ".join(f"{k}={v!r}" for k, v in (shape | asdict(self._options)).items())
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "KVStream":
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_ticket": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._adopt(self._engine, self._reserved)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Shares the sealed pages. Select hooks stay with the original."""
-        copy = memo[id(self)] = object.__new__(type(self))
-        with torch.inference_mode():
-            vars(copy).update(deepcopy({**vars(self), "_select_hooks": OrderedDict()}, memo))
-        return copy
+        return self._with_engine(Engine.copy, memo)
+
+    @property
+    def _batch(self) -> int:
+        """0 until the first call."""
+        return len(self._engine.store.groups) if self._engine else 0
+
+    @property
+    def _device(self) -> torch.device | None:
+        return self._engine.store.device if self._engine else None
+
+    @property
+    def _dtype(self) -> torch.dtype | None:
+        return self._engine.store.window.dtype if self._engine else None
+
+    @property
+    def _padded(self) -> bool:
+        """Whether a row holds padding. This never waits for a GPU, so there it can miss padding
+        that only the masks of the latest decode steps have brought."""
+        return self._engine is not None and self._engine.store.sequences.padded()
+
+    @property
+    def _evicted(self) -> bool:
+        """Whether a pool has been too small for the pages that it read."""
+        return self._engine is not None and self._engine.pool.has_evicted()
+
+    def _length_tensor(self) -> Tensor:
+        """`length` as an int64 scalar on the device, which neither waits nor breaks a graph."""
+        return self._ticket.length()
+
+    def _real(self) -> Tensor:
+        """bool [batch, length], False for padding."""
+        if not self._engine:
+            return torch.zeros(0, 0, dtype=torch.bool)
+        return self._engine.store.sequences.real(self.length)
+
+    def _read(self) -> tuple[Tensor, Tensor]:
+        """The keys and values [batch, kv_heads, length, head_dim], as attention would read them.
+        Padding is zero."""
+        shape = (self._batch, self._kv_heads, 2, self.length, self._head_dim)
+        kv = torch.zeros(shape, dtype=self._dtype, device=self._device)
+        if self._engine:
+            with working_on(kv.device):
+                self._engine.read(kv)
+        return kv[:, :, 0], kv[:, :, 1]
+
+    def _fork(self, length: int | None = None) -> Self:
+        """A copy that is cheap to keep: it shares the sealed pages, and has an empty pool, zero
+        counters and no spare room. It holds the first `length` positions, by default all."""
+        fork = self._with_engine(Engine.fork, {})
+        if length is None or length == self.length:
+            return fork
+        fork.truncate(length)
+        return fork._fork()
+
+    def _check(self) -> None:
+        """Raises AssertionError if the parts of the stream disagree."""
+        if self._engine:
+            with working_on(self._engine.store.device):
+                self._engine.check()
 
     def _adopt_shape(self, kv_heads: int, head_dim: int) -> None:
         """A model's config cannot say how many heads a tensor-parallel rank gets."""
         if not self._engine:
             self._kv_heads = parse_size("kv_heads", kv_heads)
             self._head_dim = parse_size("head_dim", head_dim, most=_MAX_HEAD_DIM)
+
+    def _adopt(self, engine: Engine | None, reserved: int = 0) -> None:
+        """Takes a new ticket too, so that torch.compile replays no CUDA graph of the old engine."""
+        ticket = Ticket(self, engine.store.device if engine else torch.device("cpu"))
+        vars(self).update(_engine=engine, _reserved=reserved, _ticket=ticket)
+
+    def _with_engine(self, copy_engine: Callable[[Engine], Engine], memo: dict[int, Any]) -> Self:
+        copy = memo[id(self)] = object.__new__(type(self))
+        state = deepcopy(
+            self.__getstate__() | {"_engine": None, "_select_hooks": OrderedDict()}, memo
+        )
+        if self._engine:
+            with working_on(self._engine.store.device):
+                state["_engine"] = copy_engine(self._engine)
+        copy.__setstate__(state)
+        return copy
 
     def _check_input(self, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor | None:
         held = self._engine.store.window if self._engine else None
@@ -194,10 +323,20 @@ class KVStream(torch.nn.Module):
             if self._engine:
                 return method(self._engine, *args)
             shape = (len(k), self._kv_heads, self._head_dim)
-            engine = Engine(self._options, shape, k.dtype, k.device)
+            engine = Engine.empty(self._options, shape, k.dtype, k.device)
             engine.reserve(self._reserved)
             method(engine, *args)
-            self._engine = engine
+            self._adopt(engine)
+
+
+def together(streams: Iterable[KVStream], operation: Callable[[Journal], None]) -> None:
+    """Runs an operation that truncates, reorders or reserves several streams, and undoes all of it
+    if it raises. In the journal that it is given, it can note how to undo changes of its own."""
+    Journal.span([stream._engine.store.journal for stream in streams if stream._engine], operation)
+
+
+def _wants_gradients(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
 
 
 class _NoBackward(torch.autograd.Function):

@@ -8,14 +8,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from io import FileIO
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch.distributed
 
-from .._base.files import StrPath, check_writable
-from .._stream.engine import SelectedPages
+from .._base.files import StrPath, check_writable, expanded
+from .._stream.hooks import SelectedPages
 from .._stream.stream import KVStream
 from .sidecar import Sidecar, sidecar_path, write_sidecar
 
@@ -35,9 +34,8 @@ def dump_kv_select(source: "KVStream | StreamingCache", path: StrPath) -> Iterat
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     rank = torch.distributed.get_rank() if distributed else 0
     with ExitStack() as stack:
-        file = stack.enter_context(
-            _claim(Path(str(path).replace("{rank}", str(rank))), rank, distributed)
-        )
+        own_path = os.fspath(path).replace("{rank}", str(rank))
+        file = stack.enter_context(_claim(own_path, rank, distributed))
         writer = _Writer(file, streams, rank)
         stack.callback(writer.update_sidecar)
         for layer, stream in streams.items():
@@ -45,9 +43,10 @@ def dump_kv_select(source: "KVStream | StreamingCache", path: StrPath) -> Iterat
         yield
 
 
-def _claim(path: Path, rank: int, may_rename: bool) -> FileIO:
+def _claim(given: StrPath, rank: int, may_rename: bool) -> FileIO:
     """Opens and empties the trace, unless another dump is writing it."""
-    check_writable(path)
+    check_writable(given)
+    path = expanded(given)
     check_writable(sidecar_path(path))
     file = FileIO(path, "a")
     if sys.platform != "win32":

@@ -11,7 +11,17 @@ from tests.helpers import GPU, decode, filled, needs_gpu, part, random_qkv, same
 pytestmark = pytest.mark.gpu
 
 # Anything else would launch a kernel, or wait for one.
-HARMLESS = {"__get__", "__len__", "dim", "numel", "stride", "detach", "new_empty", "transpose"}
+HARMLESS = {
+    "__get__",
+    "__len__",
+    "dim",
+    "is_neg",
+    "numel",
+    "stride",
+    "detach",
+    "new_empty",
+    "transpose",
+}
 
 
 class Calls(TorchFunctionMode):

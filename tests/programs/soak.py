@@ -138,8 +138,7 @@ class Soak:
             for cache, stream in zip(self.caches, self.streams, strict=True):
                 assert cache.get_seq_length() == self.mask.shape[1]
                 assert cache.stats().host_bytes < 2**23
-                if stream._engine and stream._engine.pool.data.numel():
-                    stream._engine.pool.check()
+                stream._check()
         return done
 
 

@@ -161,7 +161,7 @@ def test_ram_that_cannot_be_allocated(stream, monkeypatch):
     huge, empty = torch.zeros(1, 2, 1, 32).expand(-1, -1, 300_000, -1), torch.empty
 
     def no_large_tensors(*size, **options):
-        if isinstance(size[0], int) and size[0] > 2**20:
+        if isinstance(size[0], int) and size[0] > 2**19:
             raise RuntimeError("can't allocate memory")
         return empty(*size, **options)
 
@@ -210,13 +210,15 @@ def test_nan_and_infinity_stay_in_their_own_sequence(backend, poison, options):
         inputs[spoiled][0, :, 1::50, ::3] = poison
         stream = KVStream(2, 32, **options)
         assert same_bits(decode(stream, inputs, [600, 1, 3])[1], expected[1])
-        stream._engine.pool.check()
+        stream._check()
 
 
 def test_a_dropped_stream_frees_its_memory_without_the_collector():
     stream = filled(QKV, 650)
     decode(stream, QKV)
-    held = [weakref.ref(x) for x in (stream._engine.pool.data, *stream._engine.store.arena.chunks)]
+    held = [
+        weakref.ref(x) for x in (stream._engine.pool.data, *stream._engine.store.arena.references)
+    ]
     gc.disable()
     try:
         del stream

@@ -31,7 +31,7 @@ def test_a_rejected_draft_leaves_no_trace(backend, evict):
         drafting.truncate(position)
         step = part(qkv, position, position + 3)
         assert same_bits(drafting(*step), clean(*step))
-        drafting._engine.pool.check()
+        drafting._check()
 
 
 @pytest.mark.parametrize("length", [0, 5, 16, 100, 333, 500])
@@ -60,7 +60,7 @@ def test_reordered_rows_continue_as_their_sources_would(backend, evict):
         qkv = tuple(torch.cat([a[rows], b], 2) for a, b in zip(qkv, new, strict=True))
         expected = decode(filled(qkv, 580, **options), qkv, 5)[:, :, -5:]
         assert same_bits(stream(*new), expected)
-        stream._engine.pool.check()
+        stream._check()
 
 
 def test_beams_share_the_prompts_pages(backend):

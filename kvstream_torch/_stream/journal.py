@@ -1,0 +1,76 @@
+"""How an operation on a stream is made all or nothing."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+
+
+class Journal:
+    """An operation notes how to undo each change before it makes it, and commits by forgetting
+    the notes. So Ctrl-C or a failed allocation may strike at any line.
+
+    An undo must be harmless if its change never happened, and if it runs twice.
+    """
+
+    def __init__(self) -> None:
+        self.undos: list[tuple[Any, ...]] = []  # a function, then its arguments
+        self._outer: Journal | None = None  # takes over the notes while it runs
+
+    @classmethod
+    def span(cls, journals: Iterable["Journal"], operation: Callable[["Journal"], None]) -> None:
+        """Makes one operation of all that `operation` runs in these journals."""
+        outer = cls()
+        for journal in journals:
+            journal._outer = outer
+
+        def noted() -> None:
+            outer.on_failure(lambda: None)  # a journal with notes is running
+            operation(outer)
+
+        outer.run(noted)
+
+    def run(self, operation: Callable[..., None], *args: Any) -> None:
+        if self.undos:
+            raise RuntimeError(
+                "the stream is in the middle of another call: neither a select hook nor a second "
+                "thread may change it. If an earlier call could not be undone, reset() the stream"
+            )
+        try:
+            operation(*args)
+            if self._outer and self._outer.undos:
+                self._outer.undos += self.undos
+            self.undos.clear()
+        except BaseException:
+            while self.undos:
+                with suppress(KeyboardInterrupt):  # the first error is on its way
+                    undo, *arguments = self.undos[-1]
+                    undo(*arguments)
+                    self.undos.pop()
+            raise
+
+    def on_failure(self, *undo: Any) -> None:
+        """Takes a function and its arguments."""
+        self.undos.append(undo)
+
+    def keep_attributes(self, *owners: object) -> None:
+        """Their attributes may now be replaced. A list or a dict may not be changed in place."""
+        for owner in owners:
+            self.on_failure(_set_attributes, owner, dict(vars(owner)))
+
+    def keep_contents(self, *tensors: Tensor) -> None:
+        """The tensors, which may be views, may now be overwritten."""
+        for tensor in tensors:
+            self.on_failure(tensor.copy_, tensor.clone())
+
+
+def _set_attributes(owner: object, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        setattr(owner, name, value)
+
+
+def require(holds: object, invariant: str) -> None:
+    """For the parts' `check` methods."""
+    if not holds:
+        raise AssertionError(f"broken invariant: {invariant}")
