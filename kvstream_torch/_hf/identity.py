@@ -135,6 +135,9 @@ class Origin:
     def mark(self, stamp: Stamp | None = None) -> None:
         self._stamp = stamp or Stamp(self.model)
 
+    def is_at(self, stamp: Stamp) -> bool:
+        return self._stamp is None or self._stamp.same(stamp)
+
     def identity(self) -> dict[str, Any]:
         """Another adapter may have been chosen since, but the weights must be unchanged."""
         stamp = self._stamp or Stamp(self.model)
