@@ -284,6 +284,15 @@ class KVStream(torch.nn.Module):
         fork.truncate(length)
         return fork._fork()
 
+    def _take(self, other: "KVStream") -> None:
+        """Drops what this stream holds, and takes what another with the same options holds, which
+        leaves that one empty. Select hooks stay where they are."""
+        engine, shape = other._engine, (other._kv_heads, other._head_dim)
+        other.reset()
+        self._adopt(None, self._reserved)
+        self._adopt_shape(*shape)
+        self._adopt(engine, self._reserved)
+
     def _check(self) -> None:
         """Raises AssertionError if the parts of the stream disagree."""
         if self._engine:
