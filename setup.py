@@ -23,6 +23,7 @@ setup(
     package_data={"kvstream_torch": ["py.typed"]},
     install_requires=[
         "charset-normalizer>=3.4",
+        "filelock>=3.12",
         "numba>=0.61",
         "numpy>=1.26",
         "safetensors>=0.5",

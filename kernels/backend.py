@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cache
 from importlib import import_module
+from typing import Any
 
 from torch import Tensor
 
 from .buffers import PoolBuffers, Query, Selection, StoreBuffers
+from .tiles import Tiles
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Kernels:
     resolve: Callable[[PoolBuffers, Selection], None]
     fetch: Callable[[StoreBuffers, PoolBuffers, Selection], None]
     attend: Callable[[StoreBuffers, PoolBuffers, Query, Selection, Tensor], None]
+    weigh_tiles: Callable[[StoreBuffers, Tiles, Tensor, Tensor, float], Tensor]
+    attend_tiles: Callable[[StoreBuffers, Query, Tiles, Tensor, Tensor], None]
     locate: Callable[[Tensor, Tensor], None]
 
     def __deepcopy__(self, memo: object) -> "Kernels":
@@ -31,7 +35,7 @@ class Kernels:
 
 @cache
 def load_kernels(backend: str) -> Kernels:
-    def find(name: str) -> Callable[..., None]:
+    def find(name: str) -> Callable[..., Any]:
         return getattr(import_module(f".{backend}.{name}", __package__), name)
 
     return Kernels(**{field.name: find(field.name) for field in fields(Kernels)})

@@ -30,7 +30,7 @@ class Options:
     stickiness: float = 4.0
     page: int = 16
     backend: str = "auto"
-    prefill: str = "dense"
+    prefill: str = "sparse"
     threshold: float = 0.0
     scan: str = "full"
 

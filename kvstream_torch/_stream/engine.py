@@ -18,7 +18,7 @@ from .backends import choose_backend
 from .hooks import Hook, call_hooks
 from .journal import require
 from .pool import Pool
-from .prefill import prefill
+from .prefill import is_stepwise, prefill
 from .selector import Selector
 from .stats import Stats, hit_rate
 from .store import GROWTH, Extension, Store
@@ -46,6 +46,8 @@ class Engine:
         batch, heads = store.lengths.shape
         self.pool = Pool((batch, heads), store.layout.page_bytes, options, store.device)
         self.captured = False  # by a CUDA graph, whose replays the host does not see
+        # Cells that prefill's queries attended to, and those queries.
+        self.prefill_tally = torch.zeros(2, dtype=torch.int64, device=store.device)
         self._earlier_window: Tensor | None = None  # before the last stepwise prefill
 
     @classmethod
@@ -63,9 +65,9 @@ class Engine:
         return self.store.sequences.length
 
     def attend(self, job: Job) -> None:
-        if job.kv[0].shape[2] <= MAX_QUERIES:
+        if (tokens := job.kv[0].shape[2]) <= MAX_QUERIES:
             self.store.journal.run(self._step, job)
-        elif self.options.prefill == "stepwise" and self.options.limit:
+        elif is_stepwise(self.options, self.length - (tokens if job.reader else 0), tokens):
             self._change(self._prefill_stepwise, job)
         else:
             self._change(self._prefill, job)
@@ -127,15 +129,16 @@ class Engine:
 
     def _prefill(self, job: Job) -> None:
         store, k = self.store, job.kv[0]
-        pasts = store.sequences.cells_at(self.length - (k.shape[2] if job.reader else 0))
-        arguments = job.query, job.kv, job.mask, job.indices, pasts, job.out
-        if job.reader:
-            prefill(store, self.options, *arguments)
-            return
-        self._keep_addresses(self.length + k.shape[2])
-        extension = store.prepare(*job.kv, job.mask)
-        prefill(store, self.options, *arguments)
-        self._commit(extension)
+        start, extension = self.length - (k.shape[2] if job.reader else 0), None
+        if not job.reader:
+            self._keep_addresses(start + k.shape[2])
+            extension = store.prepare(*job.kv, job.mask)
+        inputs = job.query, job.kv, job.mask, job.indices
+        tally = prefill(store, self.options, *inputs, start, job.out)
+        store.journal.keep_attributes(self)
+        self.prefill_tally = self.prefill_tally + tally
+        if extension:
+            self._commit(extension)
 
     def _prefill_stepwise(self, job: Job) -> None:
         """Decodes the queries in turn. Nothing is resolved, so the pool and traces see nothing."""

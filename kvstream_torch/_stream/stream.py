@@ -232,6 +232,12 @@ class KVStream(torch.nn.Module):
         return self._with_engine(Engine.copy, memo)
 
     @property
+    def _prefill_cells(self) -> float | None:
+        """The mean number of cells that a query attended to, in prefill that was not stepwise."""
+        cells, queries = self._engine.prefill_tally.tolist() if self._engine else (0, 0)
+        return cells / queries if queries else None
+
+    @property
     def _batch(self) -> int:
         """0 until the first call."""
         return len(self._engine.store.groups) if self._engine else 0

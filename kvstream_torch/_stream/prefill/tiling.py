@@ -1,0 +1,70 @@
+"""Cutting one row's queries into tiles, and the tiles into batches of bounded size."""
+
+from collections.abc import Iterator
+from itertools import groupby, pairwise
+
+import torch
+from torch import Tensor
+
+from ...kernels.layout import FIRST, first_recent, sealed_groups
+from ...kernels.tiles import TILE, Span, Tiles
+from ..store import Store
+
+_MOST_TILES = 64  # in a batch: enough to fill a GPU, and to share each page that crosses the bus
+_MOST_WEIGHTS = 2**22  # in a batch: one for each KV head, tile and page
+_MARKED_TILE = 32  # a caller's selection costs a byte for each cell and query of a tile
+_MOST_MARKS = 2**25
+
+
+class Tiling:
+    """Iterates over batches. In each, either every tile selects or none does."""
+
+    def __init__(
+        self,
+        store: Store,
+        row: int,
+        past: int,
+        kv: tuple[Tensor, Tensor],
+        queries: int,
+        budget: int,
+        marked: bool,
+    ) -> None:
+        self.store, self.row, self.past, self.kv = store, row, past, kv
+        self.queries, self.budget, self.marked = queries, budget, marked
+        self.end = past + kv[0].shape[1]
+        self.first_cell = self.end - queries
+
+    def __iter__(self) -> Iterator[Tiles]:
+        raw, skipped = self._raw_cells(), first_recent(self.past) - FIRST
+        heads, page = len(raw), self.store.layout.page
+        most = _MOST_MARKS // _MARKED_TILE if self.marked else _MOST_WEIGHTS * page
+        at_once = min(max(most // (heads * self.end), 1), _MOST_TILES)
+        for _, alike in groupby(self._spans(), lambda span: 0 < self.budget < span.cells):
+            spans = list(alike)
+            for first in range(0, len(spans), at_once):
+                some = spans[first : first + at_once]
+                bounds = torch.tensor(some, dtype=torch.int32).to(raw.device, non_blocking=True)
+                yield Tiles(self.row, some, bounds, self.first_cell, raw, skipped, None)
+
+    def _spans(self) -> Iterator[Span]:
+        cuts = {*range(0, self.queries, _MARKED_TILE if self.marked else TILE), self.queries}
+        if 0 < self.budget < self.end:
+            cuts.add(self.queries - 1)  # its logits start the answer, so it selects for itself
+        for start, end in pairwise(sorted(cuts)):
+            # A caller may name any cell, even a later one.
+            cells = self.end if self.marked else self.first_cell + end
+            # A tile that does not select sees all of this call's cells unquantised.
+            before = self.first_cell + start if 0 < self.budget < cells else self.past
+            yield Span(start, end, sealed_groups(before) * self.store.layout.group_pages, cells)
+
+    def _raw_cells(self) -> Tensor:
+        (k, v), layout = self.kv, self.store.layout
+        first, recent = min(self.past, FIRST), max(self.past - first_recent(self.past), 0)
+        raw = k.new_empty(len(k), 2, first + recent + k.shape[1], layout.width)
+        raw[..., layout.head_dim :] = 0
+        parts = raw[..., : layout.head_dim].split([first, recent, k.shape[1]], 2)
+        for start, part in zip((0, first_recent(self.past)), parts, strict=False):
+            if part.shape[2]:
+                self.store.read(self.row, start, part)
+        parts[2][:, 0], parts[2][:, 1] = k, v
+        return raw
