@@ -1,9 +1,11 @@
 """How an operation on a stream is made all or nothing."""
 
+import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -42,13 +44,19 @@ class Journal:
             if self._outer and self._outer.undos:
                 self._outer.undos += self.undos
             self.undos.clear()
-        except BaseException:
+        except BaseException as error:
             while self.undos:
                 with suppress(KeyboardInterrupt):  # the first error is on its way
-                    undo, *arguments = self.undos[-1]
-                    undo(*arguments)
-                    self.undos.pop()
+                    self._undo_last()
+            if isinstance(error, MemoryError | RuntimeError):  # torch's word for no memory
+                traceback.clear_frames(error.__traceback__)  # their variables hold what was taken
             raise
+
+    @torch.inference_mode()
+    def _undo_last(self) -> None:
+        undo, *arguments = self.undos[-1]
+        undo(*arguments)
+        self.undos.pop()
 
     def on_failure(self, *undo: Any) -> None:
         """Takes a function and its arguments."""

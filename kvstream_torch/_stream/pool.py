@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._base.options import Options
+from .._base.ram import check_ram
 from .._base.tensors import reordered, resized_totals, widened
 from ..kernels.buffers import PoolBuffers
 from ..kernels.layout import sealed_groups
@@ -37,11 +38,18 @@ class Pool(PoolBuffers):
     def fit(self, pages: int) -> None:
         """Grows to serve this many pages, so that nothing is evicted below `resident`."""
         slots = min(pages, self.max_slots)
+        if slots > self.data.shape[2]:
+            self._check_ram(len(self.data), slots)
         self.data = widened(self.data, 2, slots)
         self.page_in = widened(self.page_in, 2, slots, -1)
         self.used, self.ranks = widened(self.used, 2, slots), widened(self.ranks, 3, slots)
         self.slot_of = widened(self.slot_of, 2, pages, -1)
         self.scores = widened(self.scores, 2, 0 if self.policy == CLOCK else pages)
+
+    def _check_ram(self, batch: int, slots: int) -> None:
+        """A GPU refuses what it does not have. RAM is granted, and the process killed later."""
+        if self.data.is_cpu:
+            check_ram(batch * self.data.shape[1] * slots * self.data.shape[3])
 
     def keep(self, journal: Journal) -> None:
         """Notes all that `truncate` and `reorder` change."""
@@ -69,6 +77,7 @@ class Pool(PoolBuffers):
         """Scores follow their sequence. Slots stay put, unless the batch changes size, and keep
         each row's first `unchanged` pages."""
         if len(rows) != len(self.data):
+            self._check_ram(len(rows), self.data.shape[2])
             for name in ("data", "slot_of", "page_in", "used", "cursor", "ranks"):
                 setattr(self, name, getattr(self, name)[rows])
             self.counters = resized_totals(self.counters, len(rows))

@@ -115,6 +115,46 @@ def test_wrong_lengths_and_rows_are_named(stream):
         pickle.dumps(stream)
 
 
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_a_negated_view_is_read_with_its_sign(tokens):
+    def negated(tensor):
+        return torch.complex(tensor, -tensor).conj().imag
+
+    def play(view):
+        q, k, v, sinks = map(view, (*QKV, torch.arange(4.0)))
+        stream = filled((q, k, v), 400, **SPARSE)
+        return stream(*part((q, k, v), 400, 400 + tokens), sinks=sinks)
+
+    assert negated(QKV[0]).is_neg()
+    torch.testing.assert_close(play(negated), play(torch.clone))
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 2, 1), (1, 4, 1, 1), (1, 2, 2, 1), (1, 2, 1, 1, 1)])
+def test_indices_of_another_shape_are_refused(shape):
+    with pytest.raises(ValueError, match=r"indices has shape.*kv_heads"):
+        KVStream(2, 32, selector=None)(*part(QKV, 0, 1), indices=torch.zeros(shape).int())
+
+
+@pytest.mark.parametrize(
+    ("invariant", "spoil"),
+    [
+        ("one length", lambda engine: engine.store.lengths.add_(1)),
+        ("table names", lambda engine: engine.store.table[0, 1].add_(16)),
+        ("number of rows", lambda engine: engine.store.arena.share(engine.store.groups[0][:1])),
+        ("whole capacity", lambda engine: engine.store.groups[0].pop()),
+        ("inverse", lambda engine: engine.pool.slot_of.fill_(0)),
+        ("page's bytes", lambda engine: engine.pool.data.add_(1)),
+    ],
+)
+def test_the_check_finds_a_broken_invariant(invariant, spoil):
+    stream = filled(QKV, 650, **SPARSE)
+    stream(*part(QKV, 650, 651))
+    with torch.inference_mode():
+        spoil(stream._engine)
+    with pytest.raises(AssertionError, match=invariant):
+        stream._check()
+
+
 @pytest.mark.parametrize("index", [-2, 301, 2**40])
 def test_an_index_out_of_range_is_refused(index):
     stream = filled(QKV, 300, selector=None)
