@@ -1,16 +1,17 @@
-"""How the CPU kernels are compiled, cached on disk and spread over threads."""
+"""How the CPU kernels are compiled."""
 
 import re
-import sys
-import threading
 import zlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numba
 from numba.core import event
+
+from ..notice import say_once
+from .disk_cache import cache_on_disk
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _MARK = "_kvstream_"  # in a kernel's name, before its version
@@ -33,10 +34,7 @@ def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
     """An entry point from Python."""
     function.__qualname__ += f"{_MARK}{_version(Path(function.__code__.co_filename)):08x}"
     compiled = numba.njit(function, nogil=True, parallel=parallel, **_OPTIONS)
-    try:
-        compiled.enable_caching()
-    except RuntimeError:
-        _say("no folder is writable, so kernels compile on every run; set NUMBA_CACHE_DIR")
+    cache_on_disk(compiled)
     return compiled
 
 
@@ -54,22 +52,9 @@ def step_kernel(function: Callable[..., Any], parallel: bool = False) -> Callabl
 
 def threaded_kernel(function: Callable[..., Any]) -> Callable[..., None]:
     """A step kernel whose first argument, supplied here, is the number of threads."""
-    import torch
+    from .threads import on_threads  # it imports torch, which replay does without
 
-    compiled = step_kernel(function, parallel=True)
-
-    def launch(*args: Any) -> None:
-        lock, wanted = _launch_lock(), torch.get_num_threads()
-        if _this_thread.wanted != wanted:
-            _this_thread.threads = min(wanted, numba.config.NUMBA_NUM_THREADS)
-            numba.set_num_threads(_this_thread.threads)
-            _this_thread.wanted = wanted
-        if not lock:
-            return compiled(_this_thread.threads, *args)
-        with lock:
-            return compiled(_this_thread.threads, *args)
-
-    return launch
+    return partial(on_threads, step_kernel(function, parallel=True))
 
 
 def helper(function: Callable[..., Any]) -> Any:
@@ -77,38 +62,22 @@ def helper(function: Callable[..., Any]) -> Any:
     return numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
 
 
+def borrowing(function: Callable[..., Any]) -> Any:
+    """A function that an inner loop calls, and that is too large to repeat at each call."""
+    return numba.njit(function, no_cpython_wrapper=True, _nrt=False, **_OPTIONS)
+
+
 def inline(function: Callable[..., Any]) -> Any:
     """Part of an inner loop. It borrows its arrays, since counting references is atomic."""
     return numba.njit(function, no_cpython_wrapper=True, forceinline=True, _nrt=False, **_OPTIONS)
 
 
-class _ThisThread(threading.local):
-    wanted = threads = 0
-
-
-_this_thread = _ThisThread()
-
-
-@cache
-def _launch_lock() -> "threading.Lock | None":
-    import torch
-
-    threads = torch.get_num_threads()
-    numba.get_num_threads()  # starts numba's threads, which resets the OpenMP count torch uses
-    torch.set_num_threads(threads)
-    # Without OpenMP or TBB, numba aborts on launches from two threads at once.
-    return threading.Lock() if numba.threading_layer() == "workqueue" else None
-
-
-@cache
-def _say(message: str) -> None:
-    print(f"kvstream: {message}", file=sys.stderr, flush=True)
-
-
 class _Announcer(event.Listener):
     def on_start(self, started: Any) -> None:
         if _MARK in started.data["dispatcher"].py_func.__qualname__:
-            _say("compiling CPU kernels; this takes about a minute, once, and is cached on disk")
+            say_once(
+                "compiling CPU kernels; this takes about a minute, once, and is cached on disk"
+            )
 
     def on_end(self, ended: Any) -> None:
         """Nothing to add."""
