@@ -19,6 +19,11 @@ FP32, FP16, BF16, FP8, INT8, Q4 = range(6)
 _BITS = {FP16: 16, BF16: 16, FP8: 8, INT8: 8, Q4: 4}
 SCALE_BLOCK = 64  # values under one fp16 scale, for FP8 and INT8
 Q4_BLOCK = 32  # values under one fp16 scale and one Hadamard rotation
+# A row's scale follows its largest channel. Where that is over this many deviations for most of a
+# group's block of keys, as under a large bias, the block is levelled: it stores int8 codes of
+# (key - mean) / deviation, and sets the sign bit of its scales. Both limits are about where the
+# codec would fall behind a smaller format.
+LEVEL_ABOVE = {INT8: 32.0, FP8: 8.0}
 
 FORMATS = {  # name: (key codec, value codec)
     "int8": (INT8, INT8),
@@ -46,7 +51,9 @@ class Layout(NamedTuple):
     """Byte offsets within a page, and within the digest of one head's group.
 
     page (RAM):       key rows | value rows | key scales | value scales
-    digest (device):  q4 keys' centre and spread, fp16 [2, width] | sketch
+    digest (device):  header | sketch
+    header:           q4 keys' centre and spread, or int8 and fp8 keys' mean and deviation, fp16
+                      [2, width]. The latter is also the start of a TWO_BIT sketch
     TWO_BIT sketch:   mean and deviation, fp16 [2, width] | codes, int32 [width / 16, GROUP]
     MINMAX sketch:    fp16 [group_pages, 2, width]
 
@@ -68,6 +75,7 @@ class Layout(NamedTuple):
     key_scales_at: int
     value_scales_at: int
     page_bytes: int
+    header_bytes: int  # decoding needs them, so they are saved with the pages
     sketch: int
     sketch_at: int
     digest_bytes: int
@@ -81,9 +89,9 @@ def make_layout(head_dim: int, format: str, page: int, selector: str | None) -> 
     key_scales_at = page * (key_row + value_row)
     value_scales_at = key_scales_at + 2 * page * key_scales
     sketch = SELECTORS[selector] if selector else NO_SKETCH
-    sketch_at = 4 * width if codecs[0] == Q4 else 0
+    header_bytes = 4 * width if key_scales else 0
+    sketch_at = 0 if sketch == TWO_BIT and codecs[0] in LEVEL_ABOVE else header_bytes
     sketch_bytes = {
-        NO_SKETCH: 0,
         TWO_BIT: 4 * width + GROUP * width // 4,
         MINMAX: 4 * width * (GROUP // page),
     }
@@ -102,9 +110,10 @@ def make_layout(head_dim: int, format: str, page: int, selector: str | None) -> 
         key_scales_at=key_scales_at,
         value_scales_at=value_scales_at,
         page_bytes=round_up(value_scales_at + 2 * page * value_scales, 16),
+        header_bytes=header_bytes,
         sketch=sketch,
         sketch_at=sketch_at,
-        digest_bytes=sketch_at + sketch_bytes[sketch],
+        digest_bytes=sketch_at + sketch_bytes.get(sketch, 0),
     )
 
 

@@ -1,17 +1,18 @@
-"""Attention over the pool. Cells are decoded 16 at a time, into a tile that stays in L1."""
+"""Attention over the pool, 16 cells at a time.
+
+Plain int8 pages are multiplied where they lie. Other cells are first decoded into a tile.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numba import prange
 from torch import Tensor
 
 from ..buffers import PoolBuffers, Query, Selection, StoreBuffers
-from ..layout import FIRST, GROUP, LOG2_E, Q4, Layout
-from ..reference.codec import cast
+from ..layout import FIRST, GROUP, INT8, LOG2_E, Layout
 from .cells import (
-    HEAD_BLOCK,
+    CODECS,
     Cells,
     Rows,
     as_array,
@@ -26,26 +27,26 @@ from .cells import (
     window_address,
     window_cell,
 )
-from .codec import decode_key, decode_raw, decode_value
-from .compile import helper, inline, threaded_kernel
-from .dot import add_values, key_logits
+from .codec import decode_key, decode_raw, decode_value, read_scales, write_raw
+from .compile import borrowing, helper, inline, threaded_kernel
 from .fetch import slots_of
 from .simd import (
     LANES,
+    item,
     keep_loops_rolled,
-    largest,
     load,
+    matrix,
     memory,
     multiply_add,
     prefetch,
-    splat,
     store,
-    total,
 )
-from .vector_math import LOWEST, Array, capped, exp2, first_lanes
+from .softmax import Softmax, add_tile, new_softmax, restart, write_partials
+from .vector_math import LOWEST, Array, aligned_zeros
 
 _NO_SINKS = np.empty(0, np.float32)
 _SPLIT_CELLS = 256  # the least that is worth a split of its own
+_AHEAD_CELLS = 32  # how far prefetching leads
 
 
 class _Pages(NamedTuple):
@@ -56,16 +57,21 @@ class _Pages(NamedTuple):
     slot_of: Array
 
 
-class _Softmax(NamedTuple):
-    """A thread's running softmax, and its tile. Heads are padded to whole blocks."""
-
-    q: Array  # [heads, width]
+class _Tile(NamedTuple):
     keys: Array  # [LANES, width]
     values: Array  # [LANES, width]
-    logits: Array  # [heads, LANES]
-    sums: Array  # [heads, width]
-    peaks: Array  # [heads]
-    masses: Array  # [heads, LANES]
+    key_scales: Array  # [LANES, blocks]
+    value_scales: Array
+
+
+class _Source(NamedTuple):
+    """One query's pages."""
+
+    numbers: Array
+    addresses: Array  # with the last repeated, for prefetching
+    visible: Array  # its cells' flags, or empty when it sees them all
+    row: int
+    head: int
 
 
 @viewing
@@ -80,11 +86,8 @@ def attend(
     partials, chosen, counts, visible = _arrays_of(selection)
     pages = _Pages(chosen, counts, visible, *slots_of(pool))
     sinks = _NO_SINKS if query.sinks is None else (query.sinks.float() * LOG2_E).numpy()
-    exact = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
-    results = partials, exact.data_ptr()
+    results = partials, out.data_ptr(), CODECS[out.dtype]
     _attend(buffers.layout, cells_of(buffers), pages, *queries_of(query), sinks, *results)
-    if exact is not out:
-        out.copy_(cast(exact, out.dtype))
 
 
 @threaded_kernel
@@ -99,10 +102,11 @@ def _attend(
     sinks: Array,
     partials: Array,
     out: int,
+    codec: int,
 ) -> None:
     for thread in prange(threads):
         _attend_share(np.int64(thread), threads, layout, cells, pages, q, scale, softcap, partials)
-    _merge(layout, pages.chosen_counts, sinks, partials, out)
+    _merge(layout, pages.chosen_counts, sinks, partials, out, codec)
 
 
 @inline
@@ -123,141 +127,143 @@ def _attend_share(
     softcap: float,
     partials: Array,
 ) -> None:
-    """Split 0 of a query is its window; the others share its pages."""
+    """Split 0 of a query is its window; the others share its pages. A thread takes a run of
+    splits, so that prefetching goes on from one to the next."""
     keep_loops_rolled()
     batch, heads, tokens, _, members, _ = partials.shape
-    padded, width = -(-members // HEAD_BLOCK) * HEAD_BLOCK, layout.width
-    softmax = _Softmax(
-        np.zeros((padded, width), np.float32),
-        np.empty((LANES, width), np.float32),
-        np.empty((LANES, width), np.float32),
-        np.zeros((padded, LANES), np.float32),
-        np.empty((padded, width), np.float32),
-        np.empty(padded, np.float32),
-        np.empty((padded, LANES), np.float32),
-    )
-    task = 0
+    softmax = new_softmax(members, layout.width)
+    rows = aligned_zeros((2, LANES, layout.width))
+    scales = aligned_zeros((2, LANES, layout.key_scales))
+    tile = _Tile(rows[0], rows[1], scales[0], scales[1])
+    addresses = np.empty(pages.chosen.shape[3] + _AHEAD_CELLS, np.int64)
+    tasks = 0
+    for count in pages.chosen_counts.flat:
+        tasks += _page_splits(layout, count, partials) + 1
+    start, end = tasks * thread // threads, tasks * (thread + 1) // threads
     for row, head, token in np.ndindex(batch, heads, tokens):
         count = pages.chosen_counts[row, head, token]
         splits = _page_splits(layout, count, partials)
-        load_queries(q, scale, row, head * members, token, (members, layout.head_dim), softmax.q)
-        for split in range((thread - task) % threads, splits + 1, threads):
-            softmax.sums.fill(0)
-            softmax.masses.fill(0)
-            softmax.peaks.fill(LOWEST)
-            if split == 0:
-                _add_window(cells, pages.visible, row, head, token, tokens, softcap, softmax)
-            else:
-                chosen = pages.chosen[row, head, token]
-                share = chosen[count * (split - 1) // splits : count * split // splits]
-                _add_pages(layout, cells.table, pages, row, head, token, share, softcap, softmax)
-            for member in range(members):
-                partial = partials[row, head, token, split, member]
-                for at in range(0, width, LANES):
-                    store(partial, at, load(softmax.sums, (member, at)))
-                partial[width] = softmax.peaks[member]
-                partial[width + 1] = total(load(softmax.masses, (member, 0)))
-        task += splits + 1
+        if start <= splits and end > 0:
+            source = _source(layout, cells.table, pages, row, head, token, addresses)
+            shape = members, layout.head_dim
+            load_queries(q, scale, row, head * members, token, shape, softmax.q)
+            for split in range(max(start, 0), min(end, splits + 1)):
+                restart(softmax)
+                if split == 0:
+                    _add_window(cells, source, token, tokens, softcap, tile, softmax)
+                else:
+                    share = count * (split - 1) // splits, count * split // splits
+                    _add_pages(layout, cells.table, source, share, softcap, tile, softmax)
+                write_partials(softmax, partials[row, head, token, split])
+        start, end = start - splits - 1, end - splits - 1
+
+
+@helper
+def _source(
+    layout: Layout, table: Array, pages: _Pages, row: int, head: int, token: int, addresses: Array
+) -> _Source:
+    """A page's address is that of its slot, or else its own in RAM."""
+    numbers = pages.chosen[row, head, token, : pages.chosen_counts[row, head, token]]
+    slots, slot_of = np.int64(pages.data[row, head].ctypes.data), pages.slot_of[row, head]
+    address = slots
+    for index in range(len(numbers) + _AHEAD_CELLS):
+        if index < len(numbers):
+            address = slots + item(slot_of, numbers[index]) * layout.page_bytes
+            if address < slots:
+                address = page_address(layout, table, row, head, numbers[index])
+        addresses[index] = address
+    visible = memory(0, np.uint8)[:0]
+    if pages.visible.size:
+        visible = pages.visible[row, head % pages.visible.shape[1], token]
+    return _Source(numbers, addresses, visible, row, head)
 
 
 @inline
 def _add_window(
     cells: Cells,
-    visible: Array,
-    row: int,
-    head: int,
+    source: _Source,
     token: int,
     tokens: int,
     softcap: float,
-    softmax: _Softmax,
+    tile: _Tile,
+    softmax: Softmax,
 ) -> None:
+    _, _, visible, row, head = source
     end = query_cells(cells, row, token, tokens)
     groups, filled = sealed_groups(end), 0
     if end and visible.size:  # the caller may name any cell, even a later one
         end = cells.counts[row, cells.lengths[row, 0]]
     for index in range(end - groups * GROUP):
         cell, codec = window_cell(index, groups), cells.window_codec
-        if not visible.size or visible[row, head % visible.shape[1], token, cell]:
-            decode_raw(codec, window_address(cells, row, head, 0, cell), softmax.keys, filled)
-            decode_raw(codec, window_address(cells, row, head, 1, cell), softmax.values, filled)
-            filled += 1
-            if filled == LANES:
-                filled = _add_tile(softmax, LANES, softcap)
-    _add_tile(softmax, filled, softcap)
+        if not visible.size or visible[cell]:
+            decode_raw(codec, window_address(cells, row, head, 0, cell), tile.keys, filled)
+            decode_raw(codec, window_address(cells, row, head, 1, cell), tile.values, filled)
+            filled = filled + 1 if filled + 1 < LANES else _flush(tile, LANES, softcap, softmax)
+    _flush(tile, filled, softcap, softmax)
 
 
 @inline
 def _add_pages(
     layout: Layout,
     table: Array,
-    pages: _Pages,
-    row: int,
-    head: int,
-    token: int,
-    chosen: Array,
+    source: _Source,
+    share: tuple[int, int],
     softcap: float,
-    softmax: _Softmax,
+    tile: _Tile,
+    softmax: Softmax,
 ) -> None:
     keep_loops_rolled()
-    filled, digest, cell_bytes = 0, 0, layout.page_bytes // layout.page
-    visible = pages.visible
-    for index, page in enumerate(chosen):
-        address = _locate(layout, table, pages, row, head, page)
-        ahead = _locate(layout, table, pages, row, head, chosen[min(index + 1, len(chosen) - 1)])
-        if layout.key_codec == Q4:
-            digest = digest_address(layout, table, row, head, page // layout.group_pages)
-        for cell in range(layout.page):
-            for at in range(cell * cell_bytes, (cell + 1) * cell_bytes, 64):
-                prefetch(ahead + at)
-            number = FIRST + page * layout.page + cell
-            if not visible.size or visible[row, head % visible.shape[1], token, number]:
-                decode_key(layout, address, cell, digest, softmax.keys, filled)
-                decode_value(layout, address, cell, softmax.values, filled)
-                filled += 1
-                if filled == LANES:
-                    filled = _add_tile(softmax, LANES, softcap)
-    _add_tile(softmax, filled, softcap)
+    numbers, addresses, visible, row, head = source
+    run, lead = min(layout.page, LANES), -(-_AHEAD_CELLS // layout.page)
+    run_bytes, filled = layout.page_bytes * run // layout.page, 0
+    whole = run == LANES and not visible.size and layout.key_codec == layout.value_codec == INT8
+    for index in range(*share):
+        page, ahead = item(addresses, index), item(addresses, index + lead)
+        for first in range(0, layout.page, run):
+            for at in range(ahead, ahead + run_bytes, 64):
+                prefetch(at)
+            ahead += run_bytes
+            if whole and _add_in_place(layout, page, first, softcap, tile, softmax):
+                continue
+            number = numbers[index]
+            digest = digest_address(layout, table, row, head, number // layout.group_pages)
+            for cell in range(first, first + run):
+                if not visible.size or visible[FIRST + number * layout.page + cell]:
+                    decode_key(layout, page, cell, digest, tile.keys, filled)
+                    decode_value(layout, page, cell, tile.values, filled)
+                    filled += 1
+                    if filled == LANES:
+                        filled = _flush(tile, LANES, softcap, softmax)
+    _flush(tile, filled, softcap, softmax)
 
 
 @inline
-def _locate(layout: Layout, table: Array, pages: _Pages, row: int, head: int, page: int) -> int:
-    """The page's slot, or else the page itself in RAM."""
-    slot, strides = pages.slot_of[row, head, page], pages.data.strides
-    if slot < 0:
-        return page_address(layout, table, row, head, page)
-    return (
-        np.int64(pages.data.ctypes.data) + row * strides[0] + head * strides[1] + slot * strides[2]
-    )
+def _add_in_place(
+    layout: Layout, page: int, first: int, softcap: float, tile: _Tile, softmax: Softmax
+) -> bool:
+    """Adds 16 int8 cells of a page, unless their keys are levelled."""
+    scales, rows = page + 2 * first * layout.key_scales, page + first * layout.width
+    if read_scales(scales + layout.key_scales_at, tile.key_scales):
+        return False
+    read_scales(scales + layout.value_scales_at, tile.value_scales)
+    keys = matrix(rows, np.int8, layout.width)
+    values = matrix(rows + layout.values_at, np.int8, layout.width)
+    add_tile(softmax, keys, tile.key_scales, values, tile.value_scales, LANES, softcap)
+    return True
 
 
-@inline
-def _add_tile(softmax: _Softmax, count: int, softcap: float) -> int:
+@borrowing
+def _flush(tile: _Tile, count: int, softcap: float, softmax: Softmax) -> int:
     """Returns 0, the number of cells left in the tile."""
-    q, keys, values, logits, sums, peaks, masses = softmax
-    for block in range(0, len(q) if count else 0, HEAD_BLOCK):
-        key_logits(q, block, keys, count, logits, 0)
-        for head in range(block, block + HEAD_BLOCK):
-            for cell in range(count, LANES):
-                logits[head, cell] = 0
-            raw = load(logits, (head, 0))
-            row = first_lanes(capped(raw, softcap), count)
-            peak = largest(row)
-            if peak > peaks[head]:
-                shrink = exp2(splat(peaks[head] - peak, np.float32))
-                peaks[head] = peak
-                store(masses, (head, 0), load(masses, (head, 0)) * shrink)
-                for at in range(0, sums.shape[1], LANES):
-                    store(sums, (head, at), load(sums, (head, at)) * shrink)
-            weights = exp2(row - peaks[head]) + raw * 0  # a NaN must reach the output
-            store(logits, (head, 0), weights)
-            store(masses, (head, 0), load(masses, (head, 0)) + weights)
-        add_values(logits, block, values, count, sums)
+    add_tile(softmax, tile.keys, None, tile.values, None, count, softcap)
     return 0
 
 
 @helper
-def _merge(layout: Layout, counts: Array, sinks: Array, partials: Array, out: int) -> None:
-    """`out` is the address of float32 [B, T, H * G, head_dim]."""
+def _merge(
+    layout: Layout, counts: Array, sinks: Array, partials: Array, out: int, codec: int
+) -> None:
+    """`out` is the address of [B, T, H * G, head_dim], in that codec."""
     batch, heads, tokens, _, members, _ = partials.shape
     width = layout.width
     sums = np.empty(width, np.float32)
@@ -278,4 +284,4 @@ def _merge(layout: Layout, counts: Array, sinks: Array, partials: Array, out: in
                 )
         first = (((row * tokens + token) * heads + head) * members + member) * layout.head_dim
         for at in range(layout.head_dim):
-            memory(out, np.float32)[first + at] = sums[at] / mass
+            write_raw(codec, out, first + at, sums[at] / mass)

@@ -11,6 +11,7 @@ from ..layout import (
     FP16_MAX,
     FP32,
     INT8,
+    LEVEL_ABOVE,
     MIN_DEVIATION,
     Q4,
     Q4_BLOCK,
@@ -26,6 +27,7 @@ from .simd import (
     at_least,
     convert,
     evens,
+    item,
     larger,
     largest,
     load,
@@ -36,9 +38,14 @@ from .simd import (
     splat,
     square_root,
     store,
+    total,
     view,
+    where,
 )
 from .vector_math import Array, clamp, zeros
+
+_LEVELLED = 0x8000  # a scale's sign bit
+_LEVEL_INT8_ABOVE, _LEVEL_FP8_ABOVE = LEVEL_ABOVE[INT8], LEVEL_ABOVE[FP8]
 
 
 @inline
@@ -57,17 +64,42 @@ def decode_raw(codec: int, address: int, out: Array, row: int) -> None:
 
 
 @inline
+def write_raw(codec: int, address: int, index: int, value: float) -> None:
+    """One value of an output. fp16 saturates, and a NaN stays one."""
+    if codec == FP32:
+        memory(address, np.float32)[index] = value
+    elif value != value:
+        memory(address, np.uint16)[index] = 0x7FFF
+    elif codec == FP16:
+        memory(address, np.uint16)[index] = _saturated_half(value)
+    else:
+        bits = view(np.float32(value), np.uint32)
+        memory(address, np.uint16)[index] = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+
+
+@inline
+def read_scales(address: int, out: Array) -> bool:
+    """Fills float32 out[LANES, blocks], and says whether a block is levelled."""
+    scales, flat = memory(address, np.uint16), memory(np.int64(out.ctypes.data), np.float32)
+    signs = 0
+    for block in range(out.shape[1]):
+        store(flat, block * LANES, from_half(load(scales, block * LANES)))
+        signs |= item(scales, block)  # every row of a group has the same
+    return signs & _LEVELLED != 0
+
+
+@inline
 def _decode(codec: int, address: int, scales_address: int, out: Array, row: int) -> None:
     scales, width = memory(scales_address, np.uint16), out.shape[1]
     if codec == INT8:
         for block in range(0, width, SCALE_BLOCK):
-            scale = from_half(scales[block >> 6])
+            scale = from_half(item(scales, block >> 6))
             for at in range(block, min(block + SCALE_BLOCK, width), LANES):
                 codes = convert(load(memory(address, np.int8), at), np.float32)
                 store(out, (row, at), codes * scale)
     elif codec == FP8:
         for block in range(0, width, SCALE_BLOCK):
-            scale = from_half(scales[block >> 6]) * np.float32(256)
+            scale = from_half(item(scales, block >> 6)) * np.float32(256)
             for at in range(block, min(block + SCALE_BLOCK, width), LANES):
                 bits = convert(load(memory(address, np.int8), at), np.int16)
                 store(out, (row, at), from_half((bits << 7) & -0x4080) * scale)  # e4m3 as fp16
@@ -75,7 +107,7 @@ def _decode(codec: int, address: int, scales_address: int, out: Array, row: int)
         for at in range(0, width, Q4_BLOCK):
             packed = convert(load(memory(address, np.uint8), at >> 1), np.int16)
             low, high = _hadamard((packed & 15) - 8, (packed >> 4) - 8)
-            scale = from_half(scales[at >> 5])
+            scale = from_half(item(scales, at >> 5))
             store(out, (row, at), convert(low, np.float32) * scale)
             store(out, (row, at + LANES), convert(high, np.float32) * scale)
     else:
@@ -86,12 +118,25 @@ def _decode(codec: int, address: int, scales_address: int, out: Array, row: int)
 def decode_key(layout: Layout, page: int, cell: int, digest: int, out: Array, row: int) -> None:
     """`page` and `digest` are addresses."""
     scales = page + layout.key_scales_at + 2 * cell * layout.key_scales
-    _decode(layout.key_codec, page + cell * layout.key_row_bytes, scales, out, row)
+    address, header = page + cell * layout.key_row_bytes, memory(digest, np.uint16)
+    _decode(layout.key_codec, address, scales, out, row)
     if layout.key_codec == Q4:
-        header = memory(digest, np.uint16)
         for at in range(0, layout.width, LANES):
-            centre, spread = from_half(load(header, at)), from_half(load(header, layout.width + at))
+            centre, spread = read_header(header, layout.width, at)
             store(out, (row, at), load(out, (row, at)) * spread + centre)
+        return
+    for block in range(layout.key_scales):
+        scale = item(memory(scales, np.uint16), block)
+        if scale & _LEVELLED:
+            for at in range(block << 6, min((block + 1) << 6, layout.width), LANES):
+                mean, deviation = read_header(header, layout.width, at)
+                codes = convert(load(memory(address, np.int8), at), np.float32)
+                store(out, (row, at), mean - codes * from_half(scale) * deviation)
+
+
+@inline
+def read_header(header: Array, width: int, at: int) -> tuple[Vec, Vec]:
+    return from_half(load(header, at)), from_half(load(header, width + at))
 
 
 @inline
@@ -102,8 +147,9 @@ def decode_value(layout: Layout, page: int, cell: int, out: Array, row: int) -> 
 
 
 @inline
-def encode(codec: int, rows: Array, row: int, address: int, scales_address: int) -> None:
-    scales, width = memory(scales_address, np.uint16), rows.shape[1]
+def encode(codec: int, rows: Array, row: int, address: int, scales: Array, levelled: int) -> None:
+    """`levelled` has a bit for each block of INT8 or FP8 that has been."""
+    width = rows.shape[1]
     if codec == FP16:
         for at in range(0, width, LANES):
             store(memory(address, np.uint16), at, to_half(load(rows, (row, at))))
@@ -120,16 +166,54 @@ def encode(codec: int, rows: Array, row: int, address: int, scales_address: int)
             packed = _nibbles(low / scale) | (_nibbles(high / scale) << 4)
             store(memory(address, np.uint8), at >> 1, convert(packed, np.uint8))
     else:
-        limit = np.float32(127 if codec == INT8 else FP8_MAX)
         for block in range(0, width, SCALE_BLOCK):
-            end, peak = min(block + SCALE_BLOCK, width), zeros()
-            for at in range(block, end, LANES):
-                peak = larger(absolute(load(rows, (row, at))), peak)
-            scale = _put_scale(scales, block >> 6, largest(peak) / limit)
-            for at in range(block, end, LANES):
-                x = clamp(load(rows, (row, at)) / scale, limit)
-                codes = convert(rounded(x), np.int32) if codec == INT8 else _e4m3(x)
-                store(memory(address, np.uint8), at, convert(codes, np.uint8))
+            marked = levelled >> (block >> 6) & 1
+            _encode_block(INT8 if marked else codec, rows, row, block, address, scales)
+            scales[block >> 6] |= marked * _LEVELLED
+
+
+@inline
+def _encode_block(
+    codec: int, rows: Array, row: int, block: int, address: int, scales: Array
+) -> None:
+    """The INT8 or FP8 codes under one scale, from channel `block` on."""
+    limit = np.float32(127 if codec == INT8 else FP8_MAX)
+    scale = _put_scale(scales, block >> 6, _peak(rows, row, block) / limit)
+    for at in range(block, min(block + SCALE_BLOCK, rows.shape[1]), LANES):
+        x = clamp(load(rows, (row, at)) / scale, limit)
+        codes = convert(rounded(x), np.int32) if codec == INT8 else _e4m3(x)
+        store(memory(address, np.uint8), at, convert(codes, np.uint8))
+
+
+@inline
+def _peak(rows: Array, row: int, block: int) -> float:
+    peak = zeros()
+    for at in range(block, min(block + SCALE_BLOCK, rows.shape[1]), LANES):
+        peak = larger(absolute(load(rows, (row, at))), peak)
+    return largest(peak)
+
+
+@inline
+def is_swamped(codec: int, keys: Array, block: int, header: Array) -> bool:
+    """Whether a group's block of keys must be levelled, given its moments."""
+    limit = _LEVEL_INT8_ABOVE if codec == INT8 else _LEVEL_FP8_ABOVE
+    votes = zeros()
+    for row in range(len(keys)):
+        peak = _peak(keys, row, block)
+        for at in range(block, min(block + SCALE_BLOCK, keys.shape[1]), LANES):
+            _, deviation = read_header(header, keys.shape[1], at)
+            vote = where(at_least(deviation * limit, peak), zeros() - 1, 1)
+            votes = votes + where(at_least(deviation * -1, -MIN_DEVIATION), zeros(), vote)
+    return total(votes) > 0
+
+
+@inline
+def key_moments(layout: Layout, keys: Array, page: int, digest: int, at: int) -> tuple[Vec, Vec]:
+    """The moments of 16 decoded channels. A levelled block keeps those in the header."""
+    scales = memory(page + layout.key_scales_at, np.uint16)
+    if layout.key_codec in (INT8, FP8) and scales[at >> 6] & _LEVELLED:
+        return read_header(memory(digest, np.uint16), layout.width, at)
+    return moments(keys, at)
 
 
 @inline
@@ -155,9 +239,14 @@ def moments(keys: Array, at: int) -> tuple[Vec, Vec]:
 @inline
 def _put_scale(scales: Array, index: int, scale: float) -> float:
     """Stores the scale, and returns what to divide by."""
-    scales[index] = half_bits(np.float32(min(max(scale, -FP16_MAX), FP16_MAX)))
+    scales[index] = _saturated_half(scale)
     stored = from_half(scales[index])
     return stored if stored != 0 else np.float32(1)
+
+
+@inline
+def _saturated_half(value: float) -> int:
+    return half_bits(np.float32(min(max(value, -FP16_MAX), FP16_MAX)))
 
 
 @inline

@@ -3,11 +3,10 @@ from numba import prange
 from torch import Tensor
 
 from ..buffers import StoreBuffers
-from ..layout import GROUP, Q4, Layout
+from ..layout import GROUP, Q4, SCALE_BLOCK, Layout
 from .cells import CODECS, as_bytes, digest_address, page_address
-from .codec import decode_raw, encode, moments, to_half
+from .codec import decode_raw, encode, is_swamped, moments, read_header, to_half
 from .compile import helper, threaded_kernel
-from .half import from_half
 from .simd import LANES, load, memory, square_root, store
 from .vector_math import Array
 
@@ -42,6 +41,7 @@ def seal_group(
     """`sources` are the addresses of one head's GROUP raw keys and values."""
     rows = np.empty((GROUP, layout.width), np.float32)
     pages = page_address(layout, table, row, head, group * layout.group_pages)
+    header = memory(digest_address(layout, table, row, head, group), np.uint16)
     parts = (
         (layout.key_codec, 0, layout.key_row_bytes, layout.key_scales_at, layout.key_scales),
         (
@@ -55,22 +55,32 @@ def seal_group(
     for part in range(2):
         for cell in range(GROUP):
             decode_raw(codec, sources[part] + cell * row_bytes, rows, cell)
-        if part == 0 and layout.key_codec == Q4:
-            _level(rows, memory(digest_address(layout, table, row, head, group), np.uint16))
-        target, rows_at, size, scales_at, scales = parts[part]
+        levelled = _level(layout, rows, header) if part == 0 and layout.header_bytes else 0
+        target, rows_at, size, scales_at, per_row = parts[part]
         for cell in range(GROUP):
             page, within = pages + cell // layout.page * layout.page_bytes, cell % layout.page
-            address = page + rows_at + within * size
-            encode(target, rows, cell, address, page + scales_at + 2 * within * scales)
+            address, scales = (
+                page + rows_at + within * size,
+                page + scales_at + 2 * within * per_row,
+            )
+            encode(target, rows, cell, address, memory(scales, np.uint16), levelled)
 
 
 @helper
-def _level(keys: Array, header: Array) -> None:
-    """Takes out each channel's centre and spread, and records them."""
-    for at in range(0, keys.shape[1], LANES):
-        centre, deviation = moments(keys, at)
-        store(header, at, to_half(centre))
-        store(header, keys.shape[1] + at, to_half(square_root(deviation)))
-        spread = from_half(load(header, keys.shape[1] + at))
-        for cell in range(GROUP):
-            store(keys, (cell, at), (load(keys, (cell, at)) - centre) / spread)
+def _level(layout: Layout, keys: Array, header: Array) -> int:
+    """Records each channel's centre and spread, and takes them out of the blocks that need it,
+    which for Q4 is all. Returns a bit for each of those."""
+    width, always, levelled = layout.width, layout.key_codec == Q4, 0
+    for block in range(0, width, SCALE_BLOCK):
+        channels = range(block, min(block + SCALE_BLOCK, width), LANES)
+        for at in channels:
+            centre, deviation = moments(keys, at)
+            store(header, at, to_half(centre))
+            store(header, width + at, to_half(square_root(deviation) if always else deviation))
+        if always or is_swamped(layout.key_codec, keys, block, header):
+            levelled |= 1 << block // SCALE_BLOCK
+            for at in channels:
+                centre, spread = read_header(header, width, at)
+                for cell in range(GROUP):
+                    store(keys, (cell, at), (load(keys, (cell, at)) - centre) / spread)
+    return levelled

@@ -72,16 +72,33 @@ def _pointer(context: Any, builder: Any, signature: Any, args: Any, target: Any)
     return builder.bitcast(first, context.get_value_type(target).as_pointer())
 
 
+def loader(lanes: int) -> Any:
+    """A load of this many neighbours from `array[index]` on."""
+
+    @intrinsic
+    def load(typing: Any, array: Any, index: Any) -> Any:
+        vector = Vector(array.dtype, lanes)
+
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            builder.function.attributes.add("optsize")  # see keep_loops_rolled
+            return builder.load(_pointer(context, builder, signature, args, vector), align=1)
+
+        return vector(array, index), emit
+
+    return load
+
+
+load = loader(LANES)
+
+
 @intrinsic
-def load(typing: Any, array: Any, index: Any) -> Any:
-    """16 neighbours from `array[index]` on."""
-    vector = Vector(array.dtype, LANES)
+def item(typing: Any, array: Any, index: Any) -> Any:
+    """`array[index]`, without numba's test for a negative index."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        builder.function.attributes.add("optsize")  # see keep_loops_rolled
-        return builder.load(_pointer(context, builder, signature, args, vector), align=1)
+        return builder.load(_pointer(context, builder, signature, args, array.dtype))
 
-    return vector(array, index), emit
+    return array.dtype(array, index), emit
 
 
 @intrinsic
@@ -127,6 +144,24 @@ def memory(typing: Any, address: Any, dtype: Any) -> Any:
         return array._getvalue()
 
     return kind(types.intp, dtype), emit
+
+
+@intrinsic
+def matrix(typing: Any, address: Any, dtype: Any, width: Any) -> Any:
+    """The same, as rows of `width` values."""
+    kind = types.Array(dtype.instance_type, 2, "C")
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array = context.make_array(kind)(context, builder)
+        size = context.get_constant(types.intp, kind.dtype.bitwidth // 8)
+        data, strides = (
+            builder.inttoptr(args[0], array.data.type),
+            [builder.mul(args[2], size), size],
+        )
+        populate_array(array, data, [size.type(2**30), args[2]], strides, size, meminfo=None)
+        return array._getvalue()
+
+    return kind(types.intp, dtype, types.intp), emit
 
 
 @intrinsic
@@ -233,6 +268,35 @@ def at_least(typing: Any, a: Any, b: Any) -> Any:
         return builder.zext(flags, ir.VectorType(_I32, a.lanes))
 
     return Vector(types.int32, a.lanes)(a, b), emit
+
+
+@intrinsic
+def where(typing: Any, flags: Any, a: Any, b: Any) -> Any:
+    """a where a flag is not 0, and b elsewhere. b may be a scalar."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        chosen = builder.icmp_signed("!=", args[0], args[0].type(None))
+        return builder.select(chosen, args[1], _spread(context, builder, args[2], b, a))
+
+    return a(flags, a, b), emit
+
+
+@intrinsic(prefer_literal=True)
+def halves(typing: Any, a: Any, b: Any, size: Any) -> Any:
+    """Cuts a and then b into runs of 2 * size lanes, and gives their lower and upper halves.
+
+    Combining the two is one step of a reduction, for several vectors at once.
+    """
+    if not isinstance(size, types.IntegerLiteral):
+        return None
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lower = [lane for lane in range(2 * a.lanes) if not lane & size.literal_value]
+        upper = [lane + size.literal_value for lane in lower]
+        parts = [_shuffle(builder, args[0], args[1], lanes) for lanes in (lower, upper)]
+        return context.make_tuple(builder, signature.return_type, parts)
+
+    return types.UniTuple(a, 2)(a, b, size), emit
 
 
 @intrinsic

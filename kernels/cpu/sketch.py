@@ -4,7 +4,7 @@ from numba import prange
 from ..buffers import StoreBuffers
 from ..layout import GROUP, MINMAX, NO_SKETCH, Layout
 from .cells import digest_address, page_address
-from .codec import decode_key, moments, to_half
+from .codec import decode_key, key_moments, to_half
 from .compile import helper, inline, threaded_kernel
 from .half import from_half
 from .simd import (
@@ -61,7 +61,8 @@ def sketch_group(layout: Layout, table: Array, row: int, head: int, group: int) 
                 store(halves, 2 * page * width + at, to_half(low))
                 store(halves, (2 * page + 1) * width + at, to_half(high))
         else:
-            mean, deviation = moments(keys, at)
+            first = page_address(layout, table, row, head, group * layout.group_pages)
+            mean, deviation = key_moments(layout, keys, first, digest, at)
             store(halves, at, to_half(mean))
             store(halves, width + at, to_half(deviation))
             for cell in range(GROUP):

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from ..layout import LOG2_E
-from .compile import inline
+from .compile import helper, inline
 from .simd import (
     LANES,
     Vec,
+    at_least,
     convert,
     larger,
     load,
@@ -17,6 +18,7 @@ from .simd import (
     smaller,
     splat,
     view,
+    where,
 )
 
 Array = Any  # a numpy array, inside compiled code
@@ -28,6 +30,17 @@ _RAMP = np.repeat(np.array([np.inf, -np.inf], np.float32), LANES)
 @inline
 def zeros() -> Vec:
     return splat(0, np.float32)
+
+
+@helper
+def aligned_zeros(shape: tuple[int, ...]) -> Array:
+    """float32, starting on a cache line, so that no vector straddles two."""
+    size = 1
+    for extent in shape:
+        size *= extent
+    spare = np.zeros(size + LANES, np.float32)
+    start = -np.int64(spare.ctypes.data) % 64 // 4
+    return spare[start : start + size].reshape(shape)
 
 
 @inline
@@ -73,5 +86,9 @@ def capped(logits: Vec, softcap: float) -> Vec:
     """softcap * tanh(logits / softcap), or the logits themselves for a cap of 0."""
     if softcap == 0:
         return logits
-    grown = exp2(smaller(logits * (2 * LOG2_E / softcap), 60.0))
-    return (grown - 1) / (grown + 1) * softcap
+    ratio = logits * (1 / softcap)
+    grown, square = exp2(smaller(ratio * (2 * LOG2_E), 60.0)), ratio * ratio
+    # Near zero the quotient loses its digits, and the series needs few terms.
+    series = multiply_add(multiply_add(square, -17 / 315, 2 / 15), square, -1 / 3)
+    near = logits * multiply_add(series, square, 1)
+    return where(at_least(square * -1, -1 / 16), near, (grown - 1) / (grown + 1) * softcap)

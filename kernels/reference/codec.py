@@ -11,7 +11,9 @@ from ..layout import (
     FP8_MAX,
     FP16,
     FP16_MAX,
+    GROUP,
     INT8,
+    LEVEL_ABOVE,
     MIN_DEVIATION,
     Q4,
     Q4_BLOCK,
@@ -40,22 +42,55 @@ def moments(keys: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def encode_groups(layout: Layout, kv: Tensor) -> tuple[Tensor, Tensor]:
-    """[2, n, GROUP, width] to pages [n, group_pages, page_bytes] and headers [n, sketch_at]."""
+    """[2, n, GROUP, width] to pages [n, group_pages, page_bytes] and headers [n, header_bytes]."""
     keys, values = kv.float()
-    header = keys.new_empty((len(keys), 0), dtype=torch.uint8)
+    header = keys[:, :0]
     if layout.key_codec == Q4:
         # The centre removes a bias. The spread goes half way to equal channels: all the way
         # would put the error where the keys vary most, and queries tend to be large there.
         centre, deviation = moments(keys)
         spread = deviation.double().sqrt().float().half().float()  # float32 sqrt can be 1 ulp off
-        keys = (keys - centre) / spread
-        header = torch.cat([centre, spread], 1).half().flatten(1).view(torch.uint8)
-    key_rows, key_scales = _encode(keys, layout.key_codec)
+        header = torch.cat([centre, spread], 1)
+        key_rows, key_scales = _encode((keys - centre) / spread, Q4)
+    else:
+        key_rows, key_scales = _encode(keys, layout.key_codec)
+    if layout.key_codec in LEVEL_ABOVE:
+        mean, deviation = moments(keys)
+        header = torch.cat([mean, deviation], 1)
+        levelled = _swamped(keys, deviation, LEVEL_ABOVE[layout.key_codec])
+        codes, scales = _encode((keys - mean) / deviation, INT8)
+        key_rows = codes.where(_per_channel(levelled, layout.width), key_rows.view(torch.int8))
+        key_scales = (-scales).where(levelled[..., None], key_scales)
     value_rows, value_scales = _encode(values, layout.value_codec)
     parts = [part for part in (key_rows, value_rows, key_scales, value_scales) if part.numel()]
     shape = (len(keys), layout.group_pages, -1)
     pages = torch.cat([part.reshape(shape).view(torch.uint8) for part in parts], -1)
-    return pad(pages, (0, layout.page_bytes - pages.shape[-1])), header
+    pages = pad(pages, (0, layout.page_bytes - pages.shape[-1]))
+    return pages, header.half().flatten(1).view(torch.uint8)
+
+
+def _swamped(keys: Tensor, deviation: Tensor, limit: float) -> Tensor:
+    """bool [n, 1, blocks]: whether most keys of a block are that far below their row's peak.
+
+    Channels that do not vary have no say: those are padding, or hold a NaN.
+    """
+    peaks, deviation = _blocks(keys).abs().amax(-1, keepdim=True), _blocks(deviation)
+    varies = deviation > MIN_DEVIATION
+    swamped = (varies & (peaks > limit * deviation)).sum((1, 3))[:, None]
+    return 2 * swamped > GROUP * varies.sum(-1)
+
+
+def key_moments(layout: Layout, keys: Tensor, pages: Tensor, digests: Tensor) -> Tensor:
+    """The mean and deviation [2, n, 1, width] of n groups' decoded keys, given a page of each.
+
+    A levelled block keeps the ones that it was encoded with.
+    """
+    fresh = torch.stack(moments(keys))
+    if layout.key_codec not in LEVEL_ABOVE:
+        return fresh
+    scales = pages[:, None, layout.key_scales_at :][..., : 2 * layout.key_scales]
+    levelled = _per_channel(scales.view(torch.int16) < 0, layout.width)
+    return _header(layout, digests).where(levelled, fresh)
 
 
 def decode_pages(layout: Layout, pages: Tensor, digests: Tensor) -> Tensor:
@@ -65,20 +100,35 @@ def decode_pages(layout: Layout, pages: Tensor, digests: Tensor) -> Tensor:
         rows = pages[:, start : start + layout.page * row_bytes]
         return rows.reshape(len(pages), layout.page, row_bytes)
 
-    keys = _decode(
-        part(0, layout.key_row_bytes),
-        part(layout.key_scales_at, 2 * layout.key_scales),
-        layout.key_codec,
-    )
+    rows, scales = part(0, layout.key_row_bytes), part(layout.key_scales_at, 2 * layout.key_scales)
+    keys = _decode(rows, scales, layout.key_codec)
     values = _decode(
         part(layout.values_at, layout.value_row_bytes),
         part(layout.value_scales_at, 2 * layout.value_scales),
         layout.value_codec,
     )
     if layout.key_codec == Q4:
-        centre, spread = digests[:, None, : layout.sketch_at].view(torch.half).float().chunk(2, -1)
+        centre, spread = _header(layout, digests)
         keys = keys * spread + centre
+    elif layout.key_codec in LEVEL_ABOVE and (levelled := scales.view(torch.int16) < 0).any():
+        mean, deviation = _header(layout, digests)
+        restored = mean - _decode(rows, scales, INT8) * deviation  # the scales are negative
+        keys = restored.where(_per_channel(levelled, layout.width), keys)
     return torch.stack([keys, values])
+
+
+def _header(layout: Layout, digests: Tensor) -> Tensor:
+    """float32 [2, n, 1, width]."""
+    halves = digests[:, None, : layout.header_bytes].view(torch.half)
+    return torch.stack(halves.float().chunk(2, -1))
+
+
+def _blocks(x: Tensor) -> Tensor:
+    return pad(x, (0, -x.shape[-1] % SCALE_BLOCK)).unflatten(-1, (-1, SCALE_BLOCK))
+
+
+def _per_channel(per_block: Tensor, width: int) -> Tensor:
+    return per_block.repeat_interleave(SCALE_BLOCK, -1)[..., :width]
 
 
 def _encode(x: Tensor, codec: int) -> tuple[Tensor, Tensor]:
@@ -94,7 +144,7 @@ def _encode(x: Tensor, codec: int) -> tuple[Tensor, Tensor]:
         codes = (_divide(blocks, scales).clamp(-8, 7).round() + 8).to(torch.uint8)
         return codes[..., :16] | codes[..., 16:] << 4, scales
     limit = 127.0 if codec == INT8 else FP8_MAX
-    blocks = pad(x, (0, -x.shape[-1] % SCALE_BLOCK)).unflatten(-1, (-1, SCALE_BLOCK))
+    blocks = _blocks(x)
     scales = to_half(blocks.abs().amax(-1, keepdim=True) / limit)
     codes = _divide(blocks, scales).clamp(-limit, limit).flatten(-2)[..., : x.shape[-1]]
     return codes.round().to(torch.int8) if codec == INT8 else codes.to(torch.float8_e4m3fn), scales
@@ -113,7 +163,7 @@ def _decode(rows: Tensor, scales: Tensor, codec: int) -> Tensor:
         codes = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).view(torch.half).float() * 256
     else:
         codes = rows.view(torch.int8).float()
-    return codes * scales.repeat_interleave(SCALE_BLOCK, -1)[..., : codes.shape[-1]]
+    return codes * _per_channel(scales, codes.shape[-1])
 
 
 def _divide(blocks: Tensor, scales: Tensor) -> Tensor:

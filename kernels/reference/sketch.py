@@ -3,7 +3,7 @@ from torch import Tensor
 
 from ..buffers import StoreBuffers
 from ..layout import GROUP, MINMAX, NO_SKETCH, Layout
-from .codec import decode_pages, moments, to_half
+from .codec import decode_pages, key_moments, to_half
 
 _SHIFTS = torch.tensor([8 * (channel % 4) + 2 * (channel // 4) for channel in range(16)])
 
@@ -20,7 +20,7 @@ def sketch(store: StoreBuffers, row: int, first: int, count: int) -> None:
             parts = [to_half(torch.stack(tuple(keys.aminmax(dim=1)), 1))]
         else:
             keys = keys.reshape(-1, GROUP, layout.width)
-            mean, deviation = moments(keys)
+            mean, deviation = key_moments(layout, keys, group.pages[:, 0], group.digest.cpu())
             # Steps of one deviation are within 1% of the best 2-bit quantiser of a Gaussian.
             codes = sum((keys - mean >= step * deviation).int() for step in (-1, 0, 1))
             words = (torch.as_tensor(codes).unflatten(-1, (-1, 16)) << _SHIFTS).sum(-1).int()

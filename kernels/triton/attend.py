@@ -1,22 +1,19 @@
 """Attention over the pool, split along the selection, and the merge of the splits."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from .. import layout
 from ..buffers import PoolBuffers, Query, Selection, StoreBuffers
-from .codec import Q4, decode
+from .codec import decode
 from .common import (
     FIRST,
-    FP16_MAX,
     GROUP,
     LOG2_E,
     LOWEST,
     WINDOW,
     block_width,
-    capped,
     digest_address,
     dot_type,
     load_queries,
@@ -30,6 +27,7 @@ from .common import (
     window_cell,
 )
 from .launch import entry
+from .softmax import narrow, weigh
 
 
 def attend(
@@ -141,7 +139,9 @@ def _attend(
             if visible is not None:
                 seen &= tl.load(visible + cell, seen, 0) != 0
             k = load_window(raw, cell, seen, L, BLOCK_W).to(DOT)
-            p, shrink, peak, mass = _weigh(queries, k, seen, peak, mass, scale, softcap, CAPPED)
+            p, shrink, peak, mass = weigh(
+                queries, k, seen[None, :], peak, mass, scale, softcap, CAPPED
+            )
             v = load_window(raw + WINDOW * L.width, cell, seen, L, BLOCK_W).to(DOT)
             sums = tl.dot(p, v, sums * shrink, input_precision="ieee")
             first += TILE
@@ -158,11 +158,13 @@ def _attend(
             in_pool = data.to(tl.int64) + (pool * slots + slot) * L.page_bytes
             pages = tl.where(slot >= 0, in_pool, page_address(table, head, page, slot < 0, L))
             digests = pages
-            if L.key_codec == Q4:
+            if L.header_bytes > 0:
                 digests = digest_address(table, head, page // L.group_pages, valid, L)
-            keys = _narrow(decode(pages, within, digests, valid, 0, L, False, BLOCK_W), DOT)
-            w, fade, peak, mass = _weigh(queries, keys, valid, peak, mass, scale, softcap, CAPPED)
-            values = _narrow(decode(pages, within, digests, valid, 0, L, True, BLOCK_W), DOT)
+            keys = narrow(decode(pages, within, digests, valid, 0, L, False, BLOCK_W), DOT)
+            w, fade, peak, mass = weigh(
+                queries, keys, valid[None, :], peak, mass, scale, softcap, CAPPED
+            )
+            values = narrow(decode(pages, within, digests, valid, 0, L, True, BLOCK_W), DOT)
             sums = tl.dot(w, values, sums * fade, input_precision="ieee")
             start += (parts - 1) * TILE
 
@@ -171,32 +173,6 @@ def _attend(
     tl.store(out[:, None] + channel, sums, (member[:, None] < MEMBERS) & (channel < L.width))
     tl.store(out + L.width, peak, member < MEMBERS)
     tl.store(out + L.width + 1, mass, member < MEMBERS)
-
-
-@triton.jit
-def _weigh(
-    queries: tl.tensor,
-    keys: tl.tensor,
-    valid: tl.tensor,
-    peak: tl.tensor,
-    mass: tl.tensor,
-    scale: float,
-    softcap: float,
-    CAPPED: tl.constexpr,
-) -> tl.tuple:
-    """One step of a running softmax: the tile's weights, and what shrinks the earlier sums."""
-    logits = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
-    logits = tl.where(valid[None, :], capped(logits, softcap, CAPPED), float("-inf"))
-    higher = tl.maximum(peak, tl.max(logits, 1))
-    weights, shrink = tl.exp2(logits - higher[:, None]), tl.exp2(peak - higher)
-    return weights.to(keys.dtype), shrink[:, None], higher, mass * shrink + tl.sum(weights, 1)
-
-
-@triton.jit
-def _narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    if dtype == tl.float16:  # rounding can push a decoded value just out of range
-        x = tl.clamp(x, -FP16_MAX, FP16_MAX, tl.PropagateNan.ALL)
-    return x.to(dtype)
 
 
 @entry(unaligned=["sinks"])
@@ -230,4 +206,4 @@ def _merge(
     sums = tl.load(partials[:, None] + channel[None, :], ran[:, None] & inside[None, :], 0.0)
     result = tl.sum(sums * shares[:, None], 0) / mass
     out += (((row * tokens + token) * HEADS + head) * members + member) * L.head_dim
-    tl.store(out + channel, _narrow(result, out.dtype.element_ty), inside)
+    tl.store(out + channel, narrow(result, out.dtype.element_ty), inside)

@@ -15,11 +15,9 @@ from ..tiles import Tiles
 from .codec import decode
 from .common import (
     FIRST,
-    FP16_MAX,
     LOG2_E,
     LOWEST,
     block_width,
-    capped,
     digest_address,
     dot_type,
     page_address,
@@ -27,6 +25,7 @@ from .common import (
     tuning,
 )
 from .launch import entry
+from .softmax import narrow, weigh
 
 WORDS = tl.constexpr(1024)  # int32 words in flight for each program that stages a page
 _STAGE_BYTES = 2**26
@@ -123,11 +122,9 @@ def _attend_pages(
         if visible is not None:
             cell = FIRST + (first + page) * L.page + within
             seen = _marked(visible, visible_strides, cell, position, seen & real[:, None])
-        keys = _narrow(decode(pages, within, digests, valid, 0, L, False, BLOCK_W), DOT)
-        weights, shrink, peak, mass = _weigh(
-            queries, keys, seen, peak, mass, scale, softcap, CAPPED
-        )
-        values = _narrow(decode(pages, within, digests, valid, 0, L, True, BLOCK_W), DOT)
+        keys = narrow(decode(pages, within, digests, valid, 0, L, False, BLOCK_W), DOT)
+        weights, shrink, peak, mass = weigh(queries, keys, seen, peak, mass, scale, softcap, CAPPED)
+        values = narrow(decode(pages, within, digests, valid, 0, L, True, BLOCK_W), DOT)
         sums = tl.dot(weights, values, sums * shrink, input_precision="ieee")
         start += CELLS
     channel = tl.arange(0, BLOCK_W)[None, :]
@@ -184,9 +181,7 @@ def _attend_tiles(
         at = tl.where(cell < FIRST, cell, cell - skipped).to(tl.int64)[:, None]
         inside = (cell < end)[:, None] & (channel < L.width)
         keys = tl.load(raw + at * L.width, inside, 0.0).to(DOT)
-        weights, shrink, peak, mass = _weigh(
-            queries, keys, seen, peak, mass, scale, softcap, CAPPED
-        )
+        weights, shrink, peak, mass = weigh(queries, keys, seen, peak, mass, scale, softcap, CAPPED)
         values = tl.load(raw + (raw_cells + at) * L.width, inside, 0.0).to(DOT)
         sums = tl.dot(weights, values, sums * shrink, input_precision="ieee")
         start += CELLS
@@ -200,7 +195,7 @@ def _attend_tiles(
     out += ((token.to(tl.int64) * tl.num_programs(2) + head) * MEMBERS + member)[
         :, None
     ] * L.head_dim
-    result = _narrow(sums * share[:, None], out.dtype.element_ty)
+    result = narrow(sums * share[:, None], out.dtype.element_ty)
     tl.store(out + channel, result, real[:, None] & (channel < L.head_dim))
 
 
@@ -247,29 +242,3 @@ def _marked(
     """[ROWS, CELLS]: the caller's own selection."""
     visible += tl.program_id(2) * strides[0] + tl.program_id(1) * strides[1]
     return tl.load(visible + cell[None, :] * strides[2] + position[:, None], valid, 0) != 0
-
-
-@triton.jit
-def _weigh(
-    queries: tl.tensor,
-    keys: tl.tensor,
-    seen: tl.tensor,
-    peak: tl.tensor,
-    mass: tl.tensor,
-    scale: float,
-    softcap: float,
-    CAPPED: tl.constexpr,
-) -> tl.tuple:
-    """One step of a running softmax: the tile's weights, and what shrinks the earlier sums."""
-    logits = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
-    logits = tl.where(seen, capped(logits, softcap, CAPPED), float("-inf"))
-    higher = tl.maximum(peak, tl.max(logits, 1))
-    weights, shrink = tl.exp2(logits - higher[:, None]), tl.exp2(peak - higher)
-    return weights.to(keys.dtype), shrink[:, None], higher, mass * shrink + tl.sum(weights, 1)
-
-
-@triton.jit
-def _narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    if dtype == tl.float16:  # rounding can push a decoded value just out of range
-        x = tl.clamp(x, -FP16_MAX, FP16_MAX, tl.PropagateNan.ALL)
-    return x.to(dtype)

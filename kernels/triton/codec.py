@@ -11,6 +11,8 @@ FP8, INT8, Q4 = tl.constexpr(layout.FP8), tl.constexpr(layout.INT8), tl.constexp
 BF16_MAX = tl.constexpr(layout.BF16_MAX)
 FP8_MAX = tl.constexpr(layout.FP8_MAX)
 MIN_DEVIATION = tl.constexpr(layout.MIN_DEVIATION)
+LEVEL_INT8_ABOVE = tl.constexpr(layout.LEVEL_ABOVE[layout.INT8])
+LEVEL_FP8_ABOVE = tl.constexpr(layout.LEVEL_ABOVE[layout.FP8])
 
 
 @triton.jit
@@ -55,18 +57,26 @@ def decode(
             packed = tl.load(pointer(rows, tl.uint8)[:, None] + byte, present, 0)
             codes = _unrotate(tl.reshape(packed, (ROWS * BLOCK // 32, 16)))
         else:
-            codes = tl.load(pointer(rows, tl.int8)[:, None] + channel, inside, 0)
+            whole = tl.load(pointer(rows, tl.int8)[:, None] + channel, inside, 0)
+            codes = whole
             if CODEC == FP8:  # e4m3 is a shifted fp16; the type itself needs sm_89
-                halves = ((codes.to(tl.int32) << 7) & 0xBF80).to(tl.int16)
+                halves = ((whole.to(tl.int32) << 7) & 0xBF80).to(tl.int16)
                 codes = halves.to(tl.float16, bitcast=True).to(tl.float32) * 256
         block = start // SPAN + tl.arange(0, BLOCK // SPAN)[None, :]
         scale = tl.load(scales + block, valid[:, None] & (block * SPAN < L.width), 0.0)
-        blocks = tl.reshape(codes.to(tl.float32), (ROWS, BLOCK // SPAN, SPAN))
-        x = tl.reshape(blocks * scale.to(tl.float32)[:, :, None], (ROWS, BLOCK))
-        if CODEC == Q4 and not VALUES:
-            centre = pointer(digests, tl.float16)[:, None] + channel
-            spread = tl.load(centre + L.width, inside, 0.0).to(tl.float32)
-            x = x * spread + tl.load(centre, inside, 0.0).to(tl.float32)
+        factor = tl.broadcast_to(scale.to(tl.float32)[:, :, None], (ROWS, BLOCK // SPAN, SPAN))
+        factor = tl.reshape(factor, (ROWS, BLOCK))
+        x = tl.reshape(codes.to(tl.float32), (ROWS, BLOCK)) * factor
+        if not VALUES:
+            header = pointer(digests, tl.float16)[:, None] + channel
+            if CODEC == Q4:
+                spread = tl.load(header + L.width, inside, 0.0).to(tl.float32)
+                x = x * spread + tl.load(header, inside, 0.0).to(tl.float32)
+            elif tl.min(scale.to(tl.int16, bitcast=True).to(tl.int32)) < 0:  # some are levelled
+                deviation = tl.load(header + L.width, inside, 0.0).to(tl.float32)
+                gap = whole.to(tl.float32) * factor * deviation
+                restored = tl.load(header, inside, 0.0).to(tl.float32) - gap
+                x = tl.where(factor.to(tl.int32, bitcast=True) < 0, restored, x)
     return x
 
 
@@ -90,6 +100,7 @@ def encode(
     start: int,
     L: tl.constexpr,
     VALUES: tl.constexpr,
+    levelled: tl.tensor = None,
 ) -> None:
     """Stores float32 [GROUP, 64], the channels from `start` on."""
     CODEC: tl.constexpr = L.value_codec if VALUES else L.key_codec
@@ -113,13 +124,50 @@ def encode(
         tl.store(pointer(rows, tl.uint8)[:, None] + byte, packed, byte < L.width // 2)
         tl.store(scales + block, tl.reshape(scale, (GROUP, 2)), block < L.width // 32)
     else:
-        LIMIT: tl.constexpr = 127.0 if CODEC == INT8 else FP8_MAX
-        peak = tl.max(tl.abs(x), 1, keep_dims=True)
-        scale = to_half(tl.div_rn(peak, tl.full(peak.shape, LIMIT, tl.float32)))
-        scaled = clamp(_divide(x, scale), LIMIT)
-        codes = rounded(scaled).to(tl.int32) if CODEC == INT8 else _e4m3(scaled)
+        codes, scale = _scaled(x, CODEC)
+        if levelled is not None:
+            if CODEC == FP8:
+                if levelled:
+                    codes, scale = _scaled(x, INT8)
+            scale |= (levelled.to(tl.int32) << 15).to(tl.int16)
         tl.store(pointer(rows, tl.int8)[:, None] + channel, codes.to(tl.int8), inside)
-        tl.store(scales + start // 64, scale)
+        tl.store(scales + start // 64, scale.to(tl.float16, bitcast=True))
+
+
+@triton.jit
+def _scaled(x: tl.tensor, CODEC: tl.constexpr) -> tl.tuple:
+    """Codes, and the bits of each row's scale."""
+    LIMIT: tl.constexpr = 127.0 if CODEC == INT8 else FP8_MAX
+    peak = tl.max(tl.abs(x), 1, keep_dims=True)
+    scale = to_half(tl.div_rn(peak, tl.full(peak.shape, LIMIT, tl.float32)))
+    scaled = clamp(_divide(x, scale), LIMIT)
+    codes = rounded(scaled).to(tl.int32) if CODEC == INT8 else _e4m3(scaled)
+    return codes, scale.to(tl.int16, bitcast=True)
+
+
+@triton.jit
+def is_swamped(keys: tl.tensor, deviation: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
+    """Whether a block of keys must be levelled."""
+    LIMIT: tl.constexpr = LEVEL_INT8_ABOVE if CODEC == INT8 else LEVEL_FP8_ABOVE
+    swamped = tl.max(tl.abs(keys), 1, keep_dims=True) > LIMIT * deviation
+    return tl.sum(tl.where(deviation > MIN_DEVIATION, tl.where(swamped, 1, -1), 0)) > 0
+
+
+@triton.jit
+def key_moments(
+    keys: tl.tensor, page: tl.tensor, digest: tl.tensor, start: int, L: tl.constexpr
+) -> tl.tuple:
+    """The moments of a decoded block of keys. A levelled one keeps those in the header."""
+    mean, deviation = moments(keys)
+    if L.key_codec == INT8 or L.key_codec == FP8:
+        levelled = tl.load((page + L.key_scales_at).to(tl.pointer_type(tl.int16)) + start // 64) < 0
+        channel = start + tl.arange(0, 64)[None, :]
+        header, inside = pointer(digest, tl.float16) + channel, channel < L.width
+        if levelled:
+            mean = tl.load(header, inside, 0.0).to(tl.float32)
+            deviation = tl.load(header + L.width, inside, MIN_DEVIATION).to(tl.float32)
+        tl.debug_barrier()  # the sketch writes over the header
+    return mean, deviation
 
 
 @triton.jit

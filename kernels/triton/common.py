@@ -142,6 +142,9 @@ def rounded(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def capped(logits: tl.tensor, softcap: float, CAPPED: tl.constexpr) -> tl.tensor:
     if CAPPED:
-        grown = tl.exp2(tl.minimum(logits * (2 * LOG2_E / softcap), 60.0))
-        logits = (grown - 1) / (grown + 1) * softcap
+        ratio = logits / softcap
+        grown, square = tl.exp2(tl.minimum(ratio * (2 * LOG2_E), 60.0)), ratio * ratio
+        # Near zero the quotient loses its digits, and the series needs few terms.
+        series = ((square * (-17 / 315) + 2 / 15) * square - 1 / 3) * square + 1
+        logits = tl.where(square < 1 / 16, logits * series, (grown - 1) / (grown + 1) * softcap)
     return logits

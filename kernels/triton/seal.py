@@ -3,7 +3,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..buffers import StoreBuffers
-from .codec import Q4, encode, moments
+from .codec import Q4, encode, is_swamped, moments
 from .common import GROUP, digest_address, page_address, pointer, tuning
 from .launch import entry
 
@@ -38,13 +38,20 @@ def seal_group(
         channel = start + tl.arange(0, 64)[None, :]
         source, inside = cell[:, None] * L.width + channel, channel < L.width
         x = tl.load(keys + source, inside, 0.0).to(tl.float32)
-        if L.key_codec == Q4:
-            centre, deviation = moments(x)
-            spread = tl.sqrt_rn(deviation).to(tl.float16)
+        levelled = None
+        if L.header_bytes > 0:
+            centre, spread = moments(x)
+            if L.key_codec == Q4:
+                spread = tl.sqrt_rn(spread).to(tl.float16).to(tl.float32)
             header = pointer(digest_address(table, head, group, True, L), tl.float16) + channel
             tl.store(header, centre.to(tl.float16), inside)
-            tl.store(header + L.width, spread, inside)
-            x = tl.div_rn(x - centre, tl.broadcast_to(spread.to(tl.float32), x.shape))
-        encode(x, pages, cell % L.page, start, L, False)
+            tl.store(header + L.width, spread.to(tl.float16), inside)
+            level = tl.div_rn(x - centre, tl.broadcast_to(spread, x.shape))
+            if L.key_codec == Q4:
+                x = level
+            else:
+                levelled = is_swamped(x, spread, L.key_codec)
+                x = tl.where(levelled, level, x)
+        encode(x, pages, cell % L.page, start, L, False, levelled)
         x = tl.load(values + source, inside, 0.0).to(tl.float32)
         encode(x, pages, cell % L.page, start, L, True)

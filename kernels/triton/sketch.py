@@ -3,7 +3,7 @@ import triton.language as tl
 
 from .. import layout
 from ..buffers import StoreBuffers
-from .codec import decode, moments, to_half
+from .codec import decode, key_moments, to_half
 from .common import GROUP, digest_address, page_address, pointer, tuning
 
 NO_SKETCH, MINMAX = tl.constexpr(layout.NO_SKETCH), tl.constexpr(layout.MINMAX)
@@ -45,7 +45,8 @@ def sketch_group(table: tl.tensor, head: tl.tensor, group: tl.tensor, L: tl.cons
             tl.store(lows, to_half(tl.min(paged, 1)), inside)
             tl.store(lows + L.width, to_half(tl.max(paged, 1)), inside)
         else:
-            mean, deviation = moments(keys)
+            page = page_address(table, head, group * L.group_pages, True, L)
+            mean, deviation = key_moments(keys, page, digest, start, L)
             tl.store(halves + channel, mean.to(tl.float16), inside)
             tl.store(halves + L.width + channel, deviation.to(tl.float16), inside)
             gap = keys - mean

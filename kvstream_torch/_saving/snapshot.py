@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .._base.tensors import DTYPES, synchronize, working_on
 from .._stream.arena import runs, shared_prefix
 from .._stream.engine import Engine
 from .._stream.store import GROWTH, Store
 from ..kernels.buffers import SealedGroup
-from ..kernels.layout import FIRST, WINDOW, first_recent, round_up, sealed_groups
+from ..kernels.layout import FIRST, Q4, WINDOW, first_recent, round_up, sealed_groups
 from ..kernels.policy import FORECAST
 from .archive import Archive, DamagedError, Entry
 
@@ -45,8 +46,8 @@ def snapshot(stream: "KVStream", prefix: str, entries: dict[str, Entry]) -> dict
         )
         entries[f"{prefix}.headers.{row}"] = Entry(
             torch.uint8,
-            (count, heads, layout.sketch_at),
-            [chunk.digests[span, :, : layout.sketch_at] for chunk, span in stretches],
+            (count, heads, layout.header_bytes),
+            [chunk.digests[span, :, : layout.header_bytes] for chunk, span in stretches],
         )
     return {
         "heads": heads,
@@ -126,14 +127,14 @@ def _restore_store(store: Store, archive: Archive, prefix: str, state: dict[str,
     store.adopt_groups(shares, own)
     store.raw_from = raw_from
     for row, ((_, shared), count) in enumerate(zip(shares, own, strict=True)):
-        headers = archive.tensor(
-            f"{prefix}.headers.{row}", torch.uint8, count, heads, layout.sketch_at
-        )
+        size = layout.header_bytes if archive.version > 1 or layout.key_codec == Q4 else 0
+        headers = archive.tensor(f"{prefix}.headers.{row}", torch.uint8, count, heads, size)
+        headers = pad(headers, (0, layout.header_bytes - size))  # version 1 levelled only q4
         first = 0
         for chunk, span in runs(store.groups[row][shared:]):
             end = first + span.stop - span.start
             chunk.pages[span] = stored[row][first:end]
-            chunk.digests[span, :, : layout.sketch_at] = headers[first:end]
+            chunk.digests[span, :, : layout.header_bytes] = headers[first:end]
             first = end
         if count:
             store.kernels.sketch(store, row, shared, count)

@@ -14,6 +14,8 @@ from .._base.tensors import is_capturing, tensor_bytes
 from ..kernels.backend import load_kernels
 from ..kernels.buffers import Query
 from ..kernels.layout import COVERAGE_UNIT, MAX_QUERIES, MINMAX, round_up, sealed_groups
+from ..kernels.policy import POLICIES
+from ..kernels.support import check_support
 from .backends import choose_backend
 from .hooks import Hook, call_hooks
 from .journal import require
@@ -55,8 +57,9 @@ class Engine:
         cls, options: Options, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device
     ) -> "Engine":
         batch, heads, head_dim = shape
-        kernels = load_kernels(choose_backend(options.backend, device))
-        return cls(options, Store(options.layout(head_dim), kernels, (batch, heads), dtype, device))
+        layout, backend = options.layout(head_dim), choose_backend(options.backend, device)
+        check_support(backend, layout, POLICIES[options.evict])
+        return cls(options, Store(layout, load_kernels(backend), (batch, heads), dtype, device))
 
     @property
     def length(self) -> int:

@@ -225,7 +225,7 @@ class Store(StoreBuffers):
         for at in range(0, len(groups), _BATCH_GROUPS):
             batch, pinned = list(runs(groups[at : at + _BATCH_GROUPS])), self.arena.pinned
             pages = torch.cat([c.pages[s].to(self.device, non_blocking=pinned) for c, s in batch])
-            headers = torch.cat([chunk.digests[s, :, : layout.sketch_at] for chunk, s in batch])
+            headers = torch.cat([chunk.digests[s, :, : layout.header_bytes] for chunk, s in batch])
             headers = headers.flatten(0, 1).repeat_interleave(layout.group_pages, 0)
             kv = decode_pages(layout, pages.flatten(0, 2), headers)
             kv = kv.view(2, len(pages), heads, GROUP, -1).permute(2, 0, 1, 3, 4).flatten(2, 3)

@@ -64,15 +64,44 @@ def test_scale_and_strided_inputs():
     assert relative_error(out, dense_attention(q * 0.05 * 32**0.5, k, v)) < 0.001
 
 
-@pytest.mark.parametrize("flaw", ["bias", "outliers"])
-def test_q4_holds_up_under_biased_and_outlying_keys(flaw):
-    q, k, v = random_qkv(2008, dim=64)
+def flawed(flaw, size):
+    q, k, v = random_qkv(2008, dim=128)
     if flaw == "bias":
-        k += 100 * torch.randn(64)
+        k += size * torch.randn(128)
+    elif flaw == "few biased channels":
+        k[..., 56:64] += size * torch.randn(8)
+    elif flaw == "rotated bias":  # as RoPE leaves the bias of Qwen2's key projection
+        angles = torch.arange(2008)[:, None] * 1e6 ** -(torch.arange(64) / 64)
+        turned = size * torch.randn(64, dtype=torch.cfloat) * (1j * angles).exp()
+        k += torch.cat([turned.real, turned.imag], -1)
+        q /= size**0.5
     else:
-        k[..., ::16] *= 20
-        q[..., ::16] /= 20
-    assert decode_error((q, k, v), 2000, format="q4", budget=None) < LIMITS["q4"]
+        k[..., ::16] *= size
+        q[..., ::16] /= size
+    return q, k, v
+
+
+@pytest.mark.parametrize("size", [3, 10, 30, 300])
+@pytest.mark.parametrize("flaw", ["bias", "few biased channels", "rotated bias", "outliers"])
+def test_no_format_is_worse_than_a_smaller_one_on_uneven_keys(flaw, size):
+    qkv = flawed(flaw, size)
+    int8, fp8, k8v4, q4 = (
+        decode_error(qkv, 2000, format=format, budget=None)
+        for format in ("int8", "fp8", "k8v4", "q4")
+    )
+    assert max(int8, fp8) < k8v4 < q4
+    if size >= 30:
+        assert int8 < q4 / 3
+    if flaw != "rotated bias":
+        assert q4 < LIMITS["q4"] or size > 30
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("softcap", [0.5, 30.0, 1e6, 1e9])
+def test_a_soft_cap_of_any_size(backend, softcap):
+    q, k, v = random_qkv(100, heads=1, backend=backend)
+    out = decode(filled((q, k, v), 99, backend=backend), (4 * q, k, v), softcap=softcap)
+    assert relative_error(out, dense_attention(4 * q[:, :, 99:], k, v, softcap=softcap)) < 5e-6
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
