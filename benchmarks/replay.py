@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from kvstream_torch import read_trace, replay
+from kvstream_torch._measure.peak import peak_rss, reset_peak_rss
 
 from . import plain_replay
-from .resident import peak_rss, reset_peak_rss
 
 POOLS, WIDTH, PAGES, SLOTS = 16, 128, 2048, 256
 

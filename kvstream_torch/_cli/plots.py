@@ -49,6 +49,8 @@ def draw_sweep(sweep: dict[str, Any], path: str) -> None:
 def draw_bench(result: dict[str, Any], path: str) -> None:
     rows = [row for row in result["rows"] if not row["skipped"]]
     panels = (("ms_per_token", 1, "ms a token"), ("device_bytes", 2**20, "MiB on the device"))
+    if "total_s" in result["rows"][0]:
+        panels = (panels[0], ("first_token_s", 1, "seconds to the first token"))
     with _panels(path, 2, f"{result['subject']}, {result['dtype']}; {result['hardware']}") as axes:
         if result["floor_ms"]:
             axes[0].axhline(result["floor_ms"], color="grey", linestyle=":", label="empty context")

@@ -18,7 +18,7 @@ from ..kernels.layout import MAX_QUERIES
 from .asking import ask, guess_in_turn
 from .cells import decoded_cells
 from .dense import DenseRun, divergence
-from .feeding import PREFILL_CHUNK, Feeder
+from .feeding import Feeder
 from .intervals import Interval, mean_interval, share_interval
 from .progress import Progress, silent
 
@@ -125,7 +125,7 @@ class _Comparison:
         if prefill in self.saved:
             return self._load(prefill, options)
         feeder = Feeder(self.model, StreamingCache(self.model, **asdict(options)))
-        feeder.read(self.dense.prompt, PREFILL_CHUNK, f"{options.prefill} prefill", self.progress)
+        feeder.read(self.dense.prompt, None, f"{options.prefill} prefill", self.progress)
         if keep:
             self.saved[prefill] = self.folder / f"{id(prefill)}.safetensors"
             feeder.cache.save(self.saved[prefill])

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from .asking import ask, guess_at_once
-from .feeding import PREFILL_CHUNK, Feeder
+from .feeding import Feeder
 from .progress import Progress, silent
 from .tasks import Item
 
@@ -37,7 +37,7 @@ def run_dense(
 ) -> DenseRun:
     """`prompt` and `tasks` are as `plant` returns them."""
     feeder = Feeder(model, DynamicCache(config=model.config))
-    feeder.read(prompt, PREFILL_CHUNK, "dense prefill", progress)
+    feeder.read(prompt, None, "dense prefill", progress)
     scores = feeder.fork().score(scored[:-1], _SCORE_CHUNK, "dense", progress)
     noisy = _rounded_anew(feeder).score(scored[:-1], _SCORE_CHUNK, "noise floor", progress)
     answered = ask(feeder, tasks, guess_at_once, progress)

@@ -1,6 +1,5 @@
 """Feeding one sequence to a transformers model, through any cache."""
 
-import inspect
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
@@ -9,34 +8,31 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
+from .._hf.feeding import feed
 from .progress import Progress, silent
-
-PREFILL_CHUNK = 1024
 
 
 class Feeder:
     def __init__(self, model: Any, cache: Any) -> None:
         self.model, self.cache = model, cache
-        parameters = inspect.signature(model.forward).parameters
-        self._keyword = "cache" if "cache" in parameters else "past_key_values"
 
-    @torch.inference_mode()
     def __call__(self, tokens: Sequence[int], keep: int = 1) -> Tensor:
         """One forward pass. Returns the last `keep` rows of logits."""
-        ids = torch.tensor([tokens], device=self.model.device)
-        arguments = {self._keyword: self.cache, "use_cache": True, "logits_to_keep": keep}
-        logits: Tensor = self.model(ids, **arguments).logits
-        return logits[0, -keep:]
+        return feed(self.model, self.cache, tokens, keep=keep, chunk=len(tokens))[0]
 
     def read(
-        self, tokens: Sequence[int], chunk: int, label: str = "", progress: Progress = silent
+        self, tokens: Sequence[int], chunk: int | None, label: str = "", progress: Progress = silent
     ) -> Tensor:
         """Prefills in calls of `chunk` tokens. Returns the last token's logits."""
         with progress(label, len(tokens)) as bar:
-            for start in range(0, len(tokens), chunk):
-                logits = self(part := tokens[start : start + chunk])
-                bar.update(len(part))
-        return logits
+            logits = feed(
+                self.model,
+                self.cache,
+                tokens,
+                chunk=chunk,
+                progress=lambda n: bar.update(n - bar.n),
+            )
+        return logits[0]
 
     def score(
         self, tokens: Sequence[int], chunk: int, label: str = "", progress: Progress = silent

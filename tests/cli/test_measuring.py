@@ -1,5 +1,6 @@
 """parity, bench and eval. Nothing here asserts a speed."""
 
+import json
 import re
 from dataclasses import replace
 from importlib.util import find_spec
@@ -7,7 +8,7 @@ from importlib.util import find_spec
 import pytest
 
 from kvstream_torch._measure import shapes
-from kvstream_torch._stream import store as _store
+from kvstream_torch._stream import engine
 from kvstream_torch.kernels.backend import load_kernels
 from tests.cli.running import error_of, json_of, kvstream
 
@@ -36,10 +37,24 @@ def test_parity_fails_on_a_corrupted_slot(monkeypatch, everywhere):
 
         return replace(load_kernels(backend), fetch=fetch)
 
-    monkeypatch.setattr(_store, "load_kernels", corrupting)
+    monkeypatch.setattr(engine, "load_kernels", corrupting)
     result = kvstream(*PARITY, "--kv", "int8", "--kv-evict", "clock")
     assert result.status == 1
     assert "FAIL" in result.out and "PASS" not in result.out
+
+
+def test_parity_fails_when_selection_looks_the_wrong_way(monkeypatch):
+    def misled(backend):
+        def scan(store, query, *rest):
+            load_kernels(backend).scan(store, replace(query, q=-query.q), *rest)
+
+        return replace(load_kernels(backend), scan=scan)
+
+    monkeypatch.setattr(engine, "load_kernels", misled)
+    result = kvstream(*PARITY, "--kv", "int8", "--kv-evict", "clock", "--json")
+    (case,) = json.loads(result.out)["cases"]
+    assert result.status == 1 and case["identical"]
+    assert case["error"] < 0.02 and case["selection_error"] > 0.5
 
 
 def test_bench_runs_ours_beside_the_peers(monkeypatch, tmp_path):
@@ -60,6 +75,20 @@ def test_bench_of_a_real_model_skips_what_it_cannot_hold(folder):
     flags = ("--model", folder, "--contexts", "2k,8k", "--tokens", 1, "--caches", "kvstream")
     short, long = json_of("bench", *flags)["rows"]
     assert short["ms_per_token"] and "4,096" in long["skipped"]
+
+
+def test_bench_of_the_whole_job_on_a_text(folder, document, tmp_path):
+    flags = ("bench", "--model", folder, "--text", document, "--tokens", 3, "--kv-budget", 256)
+    result = kvstream(*flags, "--contexts", 900, "--json", *plot_flags(tmp_path))
+    rows = json.loads(result.out)["rows"]
+    assert [row["cache"] for row in rows] == ["kvstream", "static", "dynamic"]
+    assert all(row["total_s"] > row["first_token_s"] and row["empty_ms"] for row in rows)
+    assert rows[0]["cells"] <= 256 and "random" not in result.out
+    assert "dynamic at 900: chunk 900, first token s" in result.err
+    assert "longer text" in error_of(*flags, "--contexts", "3k")
+    assert "real model" in error_of("bench", "--text", document, "--shape", "smollm2-135m")
+    assert "compiled" in error_of(*flags, "--caches", "dynamic+compiled")
+    assert "unknown option" in error_of(*flags, "--caches", "kvstream:size=1")
 
 
 def test_bench_of_one_layer():

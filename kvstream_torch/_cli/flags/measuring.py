@@ -5,13 +5,14 @@ from typing import Any
 from ..._measure.shapes import SHAPES
 from ..._measure.tasks import TASKS
 from .common import add_cache, add_device, add_encoding, add_model, add_plot, add_size
+from .running import seed
 
 
 def parity(parser: Any) -> None:
     add_device(parser)
     add_size(parser, "--context", 8192, "tokens stored before the first call", least=512)
     add_size(parser, "--calls", 24, "for each format and policy")
-    add_size(parser, "--seed", 0, "", least=0)
+    parser.add_argument("--seed", type=seed, default=0, metavar="N", help="(default 0)")
     add_cache(parser, "format", "evict", "backend", title="narrow the check; lists take commas")
 
 
@@ -21,8 +22,7 @@ def bench(parser: Any) -> None:
         "--shape",
         type=str.lower,
         choices=SHAPES,
-        default=next(iter(SHAPES)),
-        help="a model with random weights (default %(default)s)",
+        help=f"a model with random weights (default {next(iter(SHAPES))})",
     )
     subject.add_argument("--model", help="a real model instead: a hub name or a folder")
     subject.add_argument(
@@ -31,16 +31,23 @@ def bench(parser: Any) -> None:
         help="one layer's attention instead: KV heads x query heads for each x head size",
     )
     add_size(parser, "--layers", None, "build only this many layers of --shape")
+    parser.add_argument(
+        "--text", metavar="FILE", help="time the whole job: read this with --model, then answer"
+    )
+    add_encoding(parser)
+    parser.add_argument("--job", action="store_true", help="time the whole job on random tokens")
     add_device(parser)
-    parser.add_argument("--contexts", default="1k,8k,32k,128k", help="(default %(default)s)")
+    parser.add_argument("--contexts", help="(default 1k,8k,32k,128k, or 8k for the whole job)")
     parser.add_argument(
         "--caches",
-        help="from kvstream, kvstream:POLICY, static, dynamic, quantized and offloaded "
-        "(default: ours and every peer that the device can run)",
+        help="from kvstream, static, dynamic, quantized and offloaded; also kvstream:POLICY, "
+        "kvstream:OPTION=VALUE, kvstream+compiled and static+compiled (default: ours and the "
+        "peers that the device can run)",
     )
     add_size(parser, "--tokens", 16, "decode steps timed for each cache")
     add_size(parser, "--prefill", 1024, "longer contexts are filled with random data", least=0)
     add_size(parser, "--prefill-rounds", 1, "prefills timed for each cache")
+    add_size(parser, "--prefill-chunk", None, "ours in the whole job; peers get their best")
     add_plot(parser, "time against context")
     add_cache(parser)
 
@@ -53,7 +60,7 @@ def evaluate(parser: Any) -> None:
     add_size(parser, "--tokens", 256, "tokens scored after them")
     parser.add_argument("--needles", action="store_true", help="also hide 12 facts and ask each")
     parser.add_argument("--tasks", help=f"also plant and ask some of {', '.join(TASKS)}, or all")
-    add_size(parser, "--seed", 0, "of the planted facts", least=0, most=2**64 - 1)
+    parser.add_argument("--seed", type=seed, default=0, metavar="N", help="of the planted facts")
     parser.add_argument(
         "--no-split",
         action="store_true",

@@ -1,0 +1,1 @@
+"""Timing our cache beside its peers: a decode step, one layer of it, or the whole job."""
