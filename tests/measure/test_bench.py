@@ -1,0 +1,83 @@
+"""The benchmarks do the work that they report. Nothing here asserts a speed."""
+
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from benchmarks import checkouts, prefill
+from kvstream_torch._base.options import Options
+from kvstream_torch._measure.bench import chunks, job
+from kvstream_torch._measure.bench.entrants import PEERS, parse_entrants
+from kvstream_torch._measure.peak import Peak
+from kvstream_torch._measure.shapes import SHAPES, ModelShape
+from tests.helpers import ROOT, dense_attention, random_qkv, relative_error
+from tests.hf.models import generate, prompt, tiny
+
+
+def test_every_cache_gives_the_answer_that_generate_does():
+    model, ids = tiny(), prompt(1100)
+    entrants = parse_entrants("kvstream:budget=all:format=fp16,static,dynamic", Options(), PEERS)
+    jobs = list(job.run_jobs(model, entrants, ids[0].tolist(), tokens=5))
+    expected = generate(model, transformers.DynamicCache(), ids, 6)[0, 1100:].tolist()
+    assert [each.token_ids for each in jobs] == [expected] * 3
+    assert jobs[0].cells == 1103 and jobs[0].chunk == 1024 and jobs[2].chunk in (256, 1100)
+
+
+def test_caches_take_turns_and_keep_their_best_round(monkeypatch):
+    seconds, order = [3, 5, 1, 6, 2, 4], []
+
+    def run(model, entrant, prompt, tokens, chunk):
+        order.append((entrant.name, chunk))
+        return job.Job(entrant.name, 1, chunk or 77, seconds.pop(0))
+
+    monkeypatch.setattr(job, "_run", run)
+    entrants = parse_entrants("kvstream,dynamic", Options(), PEERS)
+    jobs = job.run_jobs(tiny(), entrants, [1], 1, rounds=3, chunk=9)
+    assert [each.first_token_s for each in jobs] == [1, 4]
+    assert order == [("kvstream", 9), ("dynamic", None), *[("kvstream", 9), ("dynamic", 77)] * 2]
+
+
+@pytest.mark.parametrize("fastest", [256, 1024, 4096])
+def test_a_peer_gets_the_chunk_that_is_fastest_for_each_token(monkeypatch, fastest):
+    pasts = {}
+
+    def read(decoder, tokens, chunk):
+        pasts[chunk] = decoder.cache.get_seq_length()
+        return chunk * (1 if chunk == fastest else 1.1)
+
+    monkeypatch.setattr(chunks.Decoder, "read", read)
+    monkeypatch.setattr(chunks, "timed", lambda work, device: work())
+    assert chunks.best_chunk(tiny(), False, 4096) == fastest
+    assert pasts == {256: 1920, 1024: 1536, 4096: 0}
+
+
+def test_the_peak_sees_memory_that_has_been_freed_again():
+    peak = Peak(torch.device("cpu"))
+    torch.ones(2**24).sum()
+    assert peak.host_bytes() == pytest.approx(2**26, rel=0.2) and peak.device_bytes() is None
+
+
+def test_each_dense_way_is_causal_attention():
+    q, k, v = random_qkv(300)
+    q = q[:, :, -40:].contiguous()
+    for way in prefill.dense_ways(q, k, v).values():
+        assert relative_error(way(), dense_attention(q, k, v)) < 1e-5
+
+
+def test_a_checkout_is_timed_in_a_process_of_its_own(capsys):
+    flags = ["--attention", "1x2x32", "--context", "2k", "--tokens", "1", "--dtype", "float32"]
+    checkouts.main([f"{ROOT}:budget=400:threshold=0", *flags])
+    printed = capsys.readouterr().out
+    assert str(ROOT / "kvstream_torch") in printed and "256 cells in pages" in printed
+
+
+@pytest.mark.skipif(not shutil.which("llama-bench"), reason="needs llama.cpp")
+def test_llama_cpp_runs_the_same_shape(monkeypatch, capsys):
+    pytest.importorskip("gguf")
+    from benchmarks import llama_cpp
+
+    monkeypatch.setitem(SHAPES, "tiny", ModelShape(2, 64, 64, 4, 2, 32, 96, False))
+    llama_cpp.main(["--shape", "tiny", "--layers", "1", "--depth", "300", "--dtype", "float32"])
+    assert capsys.readouterr().out.count("times its empty") == 5
