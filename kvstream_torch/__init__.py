@@ -10,18 +10,28 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ._hf.cache import StreamingCache
     from ._measure.evaluate import evaluate
+    from ._measure.plan import plan
     from ._stream.stream import KVStream
     from ._traces.dump import dump_kv_select
     from ._traces.report import replay
     from ._traces.trace import read_trace
 
-__all__ = ["KVStream", "StreamingCache", "dump_kv_select", "evaluate", "read_trace", "replay"]
+__all__ = [
+    "KVStream",
+    "StreamingCache",
+    "dump_kv_select",
+    "evaluate",
+    "plan",
+    "read_trace",
+    "replay",
+]
 
 _HOMES = {
     "KVStream": "._stream.stream",
     "StreamingCache": "._hf.cache",
     "dump_kv_select": "._traces.dump",
     "evaluate": "._measure.evaluate",
+    "plan": "._measure.plan",
     "read_trace": "._traces.trace",
     "replay": "._traces.report",
 }
