@@ -26,7 +26,7 @@ class Conversation:
         self, model: Any, tokenizer: Any, cache: StreamingCache, args: argparse.Namespace
     ) -> None:
         self.model, self.tokenizer, self.cache, self.args = model, tokenizer, cache, args
-        self.held = list(cache._tokens or [])
+        self.held = [] if cache.tokens is None else cache.tokens[0].tolist()
 
     def read(self, tokens: list[int], pause: int, save_to: str | None) -> None:
         """Prefills all but the last token. It ends a chunk at `pause` whether or not it saves
@@ -35,7 +35,6 @@ class Conversation:
         with progress("prefill", len(tokens) - 1 - len(self.held)) as bar:
             self._prefill(tokens[:pause], bar)
             if save_to:
-                self.cache._tokens = list(self.held)
                 self.cache.save(save_to)
             self._prefill(tokens[:-1], bar)
 

@@ -1,149 +1,116 @@
-"""The attention function that is registered with transformers.
+"""Attention for streamed layers. Every other call goes to the model's own function, untouched."""
 
-It streams when the keys are a Handle. For sliding layers and ordinary caches it does what the
-model did before.
-"""
-
-import sys
-import warnings
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from .layers import Handle
-from .masks import make_mask, padding_of, spelled_out
-from .support import refusal, text_config
+from .handle import Handle
+from .layers import widened
+from .masks import Plan, plan_for
+from .support import refusal
 
-_SDPA, _EAGER = "kvstream", "kvstream_eager"
-_IGNORABLE = ("position_ids", "cache_position", "input_ids", "logits_to_keep", "labels")
-
-
-def install(model: Any) -> None:
-    config = text_config(model)
-    before = config._attn_implementation
-    if before in (_SDPA, _EAGER):
-        return
-    if before not in ("sdpa", "eager"):
-        warnings.warn(
-            f"this model's attention was {before}; layers and caches that are not streamed now "
-            "use PyTorch's SDPA, until you call model.set_attn_implementation",
-            stacklevel=3,
-        )
-    name = _EAGER if before == "eager" else _SDPA
-    keys = [key for key in model.config.sub_configs if getattr(model.config, key) is config]
-    model.set_attn_implementation({keys[0]: name} if keys else name)
-    if config._attn_implementation != name:
-        raise refusal(model.config.model_type, "its attention implementation cannot be replaced")
+_UNDERSTOOD = frozenset(
+    ("indices", "s_aux", "position_ids", "cache_position", "input_ids", "logits_to_keep", "labels")
+)
+_MOST_SCORES = 2**25  # held at once for the queries that attend densely
 
 
-def _attention(
-    eager: bool,
-    module: Any,
-    query: Tensor,
-    key: Any,
-    value: Any,
-    attention_mask: Any,
-    **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:
-    if isinstance(key, Handle):
-        return _streamed(module, query, key, attention_mask, kwargs), None
-    queries, context = query.shape[2], key.shape[2]
-    eager = eager or kwargs.get("softcap") is not None or kwargs.get("s_aux") is not None
-    is_causal = kwargs.get("is_causal")
-    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    # SDPA's own causality is right only for one query, or for a square.
-    if attention_mask is not None or (is_causal and queries > 1 and (eager or queries < context)):
-        attention_mask = spelled_out(attention_mask, queries, context, query.device)
-    if not eager:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
-    if attention_mask is not None and attention_mask.dtype == torch.bool:
-        attention_mask = torch.where(
-            attention_mask, query.new_zeros(()), torch.finfo(query.dtype).min
-        )
-    return _own_eager(module)(module, query, key, value, attention_mask, **kwargs)
+def attend(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Stands before each of transformers' attention functions."""
+    if isinstance(args[2] if len(args) > 2 else kwargs.get("key"), Handle):
+        return _streamed(*args, **kwargs), None
+    return own(*args, **kwargs)
 
 
-def _own_eager(module: Any) -> Any:
-    for base in type(module).__mro__:
-        if function := getattr(sys.modules[base.__module__], "eager_attention_forward", None):
-            return function
-    raise refusal(type(module).__name__, "it has no eager attention for its unstreamed layers")
+def _streamed(
+    module: Any, query: Tensor, key: Handle, value: Any, attention_mask: Any, **kwargs: Any
+) -> Tensor:
+    """Returns [batch, queries, heads, size], as transformers' own functions do."""
+    handle, passes, indices = key, key.passes, kwargs.get("indices")
+    if reason := _unsupported(module, handle, value, attention_mask, kwargs):
+        raise refusal(passes.model_type, *reason)
+    current = passes.current
+    assert current
+    if indices is not None:
+        plan = Plan(current.padding)
+    elif current.plan and (current.plan[0] is attention_mask or handle.readers):
+        plan = current.plan[1]
+    else:
+        plan = plan_for(attention_mask, handle, query.shape[2])
+        current.plan = attention_mask, plan
+
+    (k, v), q = handle.kv, query
+    if k.dtype != v.dtype or q.dtype != v.dtype:  # under autocast, rotary embedding widens q and k
+        k, q = k.to(v.dtype), q.to(v.dtype)
+    if q.device != k.device:
+        q = q.to(k.device)
+    if handle.tiles > 1:  # bring the query heads of each KV head together
+        q = q.unflatten(1, (handle.tiles, -1)).transpose(1, 2).flatten(1, 2)
+    padding = plan.padding if plan.padding is None else plan.padding.to(k.device)
+    scale, softcap, sinks = kwargs.get("scaling"), kwargs.get("softcap"), kwargs.get("s_aux")
+    sinks = sinks.to_local() if hasattr(sinks, "to_local") else sinks  # type: ignore[union-attr]
+    kv = k, widened(v, k)
+    out = handle.stream._attend(q, kv, scale, padding, indices, softcap, sinks, handle.readers)
+    current.unread -= not handle.readers
+    handle.readers += 1
+    if plan.dense is not None:
+        out = _with_dense(out, plan, q, kv, handle, (scale, softcap, sinks))
+    if handle.tiles > 1:
+        out = out.unflatten(1, (-1, handle.tiles)).transpose(1, 2).flatten(1, 2)
+    out = (out if kv[1] is v else out[..., : v.shape[3]]).transpose(1, 2)
+    return out if q is query else out.to(query.device)
+
+
+def _unsupported(
+    module: Any, handle: Handle, value: Any, mask: Any, kwargs: dict[str, Any]
+) -> tuple[str, ...]:
+    """Anything that would change the result if we ignored it, and its remedy if there is one."""
+    if value is not handle or handle.passes.current is None:
+        return ("it attends to cached keys with other values, or in a later forward pass",)
+    if kwargs.get("dropout"):
+        return "attention dropout is on", "call model.eval()"
+    if kwargs.get("sliding_window"):
+        return ("a layer that caches every token attends through a sliding window",)
+    if mask is None and False in (kwargs.get("is_causal"), getattr(module, "is_causal", True)):
+        return ("its attention is not causal",)
+    if kwargs.get("output_attentions"):
+        return ("output_attentions needs every attention weight, and they are never computed",)
+    for name, given in kwargs.items():
+        if name not in _UNDERSTOOD and isinstance(given, Tensor):
+            return (f"its attention takes {name}, which would be ignored",)
+    return ()
 
 
 @torch.compiler.disable
-def _streamed(module: Any, q: Tensor, handle: Handle, mask: Any, kwargs: dict[str, Any]) -> Tensor:
-    stream, indices = handle.layer.stream, kwargs.get("indices")
-    if reason := _unsupported(module, handle, kwargs):
-        raise refusal(handle.layer.passes.model_type, reason)
-    if not handle.readers:
-        handle.mask = (
-            handle.layer.new_padding if indices is not None else _new_padding(handle, q, mask)
-        )
-    elif stream.length != handle.shape[2]:
-        raise refusal(handle.layer.passes.model_type, "it reuses keys after the cache has changed")
-    k, v = handle.kv
-    if k.dtype != v.dtype or q.dtype != v.dtype:  # under autocast, rotary embedding widens q and k
-        k, q = k.to(v.dtype), q.to(v.dtype)
-    sinks = kwargs.get("s_aux")
-    out = stream._attend(
-        q.to(handle.device),
-        (k, v),
-        kwargs.get("scaling"),
-        handle.mask,
-        indices,
-        kwargs.get("softcap"),
-        sinks.to_local() if hasattr(sinks, "to_local") else sinks,  # type: ignore[union-attr]
-        reader=handle.readers,
-    )
-    handle.readers += 1
-    handle.layer.passes.advanced = True
-    return out.transpose(1, 2).to(q.device)
-
-
-def _unsupported(module: Any, handle: Handle, kwargs: dict[str, Any]) -> str | None:
-    """Anything that would change the result if we ignored it."""
-    if kwargs.get("dropout"):
-        return "attention dropout is on (call model.eval())"
-    if kwargs.get("sliding_window"):
-        return "a layer that caches every token attends through a sliding window"
-    if kwargs.get("is_causal") is False or not getattr(module, "is_causal", True):
-        return "its attention is not causal"
-    if kwargs.get("output_attentions"):
-        return "output_attentions needs every attention weight, and they are never computed"
-    if kwargs.get("use_cache") is False and handle.shape[2] > handle.kv[0].shape[2]:
-        return "use_cache=False feeds the whole sequence again at every step"
-    for name, value in kwargs.items():
-        if isinstance(value, Tensor) and name not in ("indices", "s_aux", *_IGNORABLE):
-            return f"its attention takes {name}, which would be ignored"
-    return None
-
-
-def _new_padding(handle: Handle, q: Tensor, mask: Any) -> Tensor | None:
-    """The padding of this call's tokens, once the mask is known to say nothing else."""
-    passes = handle.layer.passes
-    context, past = handle.shape[2], handle.layer.stream.length
-    changed = "the attention mask changes the padding of tokens that are already cached"
-    if mask is None:
-        if handle.layer.stream._padded:
-            raise refusal(passes.model_type, f"{changed} (pass attention_mask in every call)")
-        return None
-    if (padding := passes.checked_padding(mask, context)) is None:
-        if (padding := padding_of(mask, len(q), q.shape[2], context)) is None:
-            raise refusal(
-                passes.model_type, "it has a custom attention mask, which would be ignored"
-            )
-        if len(q) == handle.layer.stream._batch:
-            cached = handle.layer.stream._real()
-            if not torch.equal(cached, padding[:, :past].to(cached.device)):
-                raise refusal(passes.model_type, changed)
-        passes.remember(mask, context, padding)
-    return padding[:, past:].to(handle.device)
-
-
-for _name in (_SDPA, _EAGER):
-    AttentionInterface.register(_name, partial(_attention, _name == _EAGER))
-    AttentionMaskInterface.register(_name, make_mask)
+def _with_dense(
+    out: Tensor,
+    plan: Plan,
+    q: Tensor,
+    kv: tuple[Tensor, Tensor],
+    handle: Handle,
+    softmax: tuple[float | None, float | None, Tensor | None],
+) -> Tensor:
+    """Replaces the rows of the plan's dense queries, reading the whole layer for them."""
+    assert plan.dense is not None and plan.visible is not None
+    (_, heads, queries, size), (scale, softcap, sinks) = q.shape, softmax
+    dense = plan.dense[:, -queries:].to(q.device)
+    visible = plan.visible[:, 0, -queries:].to(q.device).expand(-1, queries, -1)
+    keys, values = handle.stream._read()
+    past, out = keys.shape[2] - kv[0].shape[2], out.clone()
+    for row in dense.any(1).nonzero()[:, 0].tolist():
+        k = torch.cat([keys[row, :, :past], kv[0][row]], 1).float()
+        v = torch.cat([values[row, :, :past], kv[1][row]], 1).float()
+        for tile in dense[row].nonzero()[:, 0].split(max(_MOST_SCORES // heads // k.shape[1], 1)):
+            scores = q[row, :, tile].float().reshape(len(k), -1, size) @ k.mT
+            scores = scores.view(heads, len(tile), -1) * (size**-0.5 if scale is None else scale)
+            if softcap:
+                scores = softcap * torch.tanh(scores / softcap)
+            scores = scores.masked_fill(~visible[row, tile], -torch.inf)
+            total = scores.logsumexp(2, keepdim=True)
+            if sinks is not None:
+                total = total.logaddexp(sinks.float()[:, None, None])
+            mixed = (scores - total).exp().view(len(k), -1, k.shape[1]) @ v
+            out[row, :, tile] = mixed.view(heads, len(tile), -1).to(out.dtype)
+    return out

@@ -17,8 +17,11 @@ CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 
 def cache_keyword(model: Any) -> str:
     """transformers is renaming this argument, and a model ignores the name that it lacks."""
-    names = _arguments(type(unwrapped(model)))
-    return next((name for name in CACHE_KEYWORDS if name in names), "past_key_values")
+    return keyword_of(type(unwrapped(model))) or "past_key_values"
+
+
+def keyword_of(kind: type) -> str | None:
+    return next((name for name in CACHE_KEYWORDS if name in _arguments(kind)), None)
 
 
 def default_chunk(device: torch.device) -> int:

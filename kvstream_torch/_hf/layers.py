@@ -1,108 +1,203 @@
 """Cache layers that keep their keys and values in a KVStream."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer
+from torch.nn.functional import pad
+from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
 from .._stream.stream import KVStream
+from .handle import Handle
+from .masks import Offset
 from .passes import Passes
 from .support import COMPRESSED_LAYER, refusal
 
 
-class _BypassError(ValueError, AttributeError):
-    """An AttributeError too, so that `hasattr` on a handle still answers."""
+class _Loan:
+    """Dense keys and values in a caller's hands, who may edit or replace them."""
 
+    def __init__(self, stream: KVStream, value_size: int | None) -> None:
+        self.kv: list[Any] = [None, None]
+        self.replaced = False
+        if stream._batch:
+            with torch.inference_mode(False):  # only ordinary tensors count their edits
+                k, v = stream._read()
+                self.kv = [k.clone(), v[..., :value_size].clone()]
 
-class Handle:
-    """What `update` returns for both keys and values. It is not a tensor on purpose: a model that
-    does its own attention then raises, instead of attending to the new tokens alone."""
-
-    def __init__(self, layer: "StreamedLayer", k: Tensor, v: Tensor) -> None:
-        self.layer, self.kv = layer, (k, v)
-        self.shape = torch.Size((*k.shape[:2], layer.stream.length + k.shape[2], k.shape[3]))
-        self.dtype, self.device = k.dtype, k.device
-        self.mask: Tensor | None = None  # [batch, tokens]: the new tokens' padding
-        self.readers = 0  # model layers that have attended through this handle
-
-    def to(self, *args: Any, **kwargs: Any) -> "Handle":
-        """A layer on another device sends its queries here instead."""
-        return self
-
-    def _refuse(self, *args: Any) -> NoReturn:
-        reason = "it works on cached keys outside transformers' attention interface, or its "
-        reason += "attention implementation was changed after the cache was made"
-        raise _BypassError(str(refusal(self.layer.passes.model_type, reason)))
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        self._refuse()
-
-    __getitem__ = __mul__ = __add__ = __rmatmul__ = _refuse
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        given = [*args, *(kwargs or {}).values()]
-        given += [part for arg in given if isinstance(arg, list | tuple) for part in arg]
-        next(arg for arg in given if isinstance(arg, cls))._refuse()
+    @property
+    def edited(self) -> bool:
+        return self.replaced or any(part is not None and part._version for part in self.kv)
 
 
 class StreamedLayer(DynamicLayer):
-    """`update` stores nothing. The attention function appends and attends, in one call."""
+    """Within a forward pass `update` stores nothing: attention appends and attends in one call."""
 
-    def __init__(self, stream: KVStream, passes: Passes) -> None:
-        super().__init__()
+    def __init__(
+        self, stream: KVStream, passes: Passes, value_size: int | None = None, **kwargs: Any
+    ) -> None:
         self.stream, self.passes = stream, passes
-        self.new_padding: Tensor | None = None  # for models whose mask does not reach attention
+        self.is_initialized = False
+        self.value_size = value_size  # of one head; shorter values are stored padded with zeros
+        self._loan: _Loan | None = None
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        self.stream._adopt_shape(key_states.shape[1], key_states.shape[3])
         self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if key_states.dim() != 4 or key_states.shape != value_states.shape:
-            raise refusal(self.passes.model_type, "its keys and values differ in shape")
-        if not self.stream.length:
-            self.stream._adopt_shape(key_states.shape[1], key_states.shape[3])
-            self.lazy_initialization(key_states, value_states)
-        handle = Handle(self, key_states, value_states)
+        passes = self.passes
+        if passes.current is None:
+            return self._update_by_hand(key_states, value_states)
+        if key_states.shape != value_states.shape or key_states.dim() != 4:
+            self._check_shapes(key_states, value_states)
+        if not self.is_initialized and not torch.compiler.is_compiling():
+            StreamedLayer.lazy_initialization(self, key_states, value_states)
+        passes.current.unread += 1
+        handle = Handle(self.stream, passes, (key_states, value_states))
         return handle, handle
 
     @torch.compiler.disable
-    def get_seq_length(self) -> int:
+    def _update_by_hand(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        self.take_back()
+        self._append(k, v, None)
+        if self.stream.length == k.shape[2]:
+            return k, v
+        keys, values = self.stream._read()
+        return keys, values[..., : v.shape[3]]
+
+    def _append(self, k: Tensor, v: Tensor, padding: Tensor | None) -> None:
+        self._check_shapes(k, v)
+        StreamedLayer.lazy_initialization(self, k, v)
+        self.stream.append(k, widened(v, k), padding)
+
+    def _check_shapes(self, k: Tensor, v: Tensor) -> None:
+        if k.dim() != 4 or v.dim() != 4 or k.shape[:3] != v.shape[:3] or k.shape[3] < v.shape[3]:
+            reason = f"its keys have shape {list(k.shape)} and its values {list(v.shape)}"
+            raise refusal(self.passes.model_type, reason)
+
+    @property
+    def keys(self) -> Tensor | None:
+        """Decoded, on the device. An edit or assignment is stored when the cache is next used."""
+        return self._lend().kv[0]
+
+    @keys.setter
+    def keys(self, keys: Tensor | None) -> None:
+        loan = self._lend()
+        loan.kv[0], loan.replaced = keys, True
+
+    @property
+    def values(self) -> Tensor | None:
+        return self._lend().kv[1]
+
+    @values.setter
+    def values(self, values: Tensor | None) -> None:
+        loan = self._lend()
+        loan.kv[1], loan.replaced = values, True
+
+    def _lend(self) -> _Loan:
+        self.passes.lent = True
+        self._loan = self._loan or _Loan(self.stream, self.value_size)
+        return self._loan
+
+    @property
+    def edited(self) -> bool:
+        return self._loan is not None and self._loan.edited
+
+    def take_back(self) -> None:
+        """Ends the loan of `keys` and `values`. If storing an edit fails, the loan stands."""
+        if self._loan and self._loan.edited:
+            (k, v), stream = self._loan.kv, self.stream
+            if (k is None) != (v is None) or (k is not None and k.shape[:-1] != v.shape[:-1]):
+                raise ValueError("a layer was given keys and values that differ in shape; set both")
+            same = k is not None and (len(k), k.shape[-2:-1]) == (stream._batch, (stream.length,))
+            padding = stream._real() if same else None
+            stream.reset()
+            stream.reserve(self.passes.reserved)
+            self.is_initialized = False
+            if k is not None and k.numel():
+                self._append(k, v, padding)
+        self._loan = None
+
+    def get_seq_length(self) -> Any:
+        if self.passes.in_graph:
+            return self.stream._length_tensor()
+        if self._loan:
+            k = self._loan.kv[0]
+            return k.shape[-2] if k is not None and k.numel() else 0
         return self.stream.length
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        passes = self.passes
+        if passes.shares_mask or not (passes.current or passes.compileable):
+            return self.get_seq_length() + query_length, 0
+        if passes.in_graph or not passes.current:  # the query offset is then a tensor
+            return query_length, Offset.STREAMED
+        return self.stream.length + query_length, Offset.STREAMED
 
     def crop(self, tokens_to_remove: int) -> None:
         if (count := int(tokens_to_remove)) > 0:
             raise ValueError(f"crop takes minus the number of tokens to remove, not {count}")
+        self.take_back()
         if count:
             self.stream.truncate(max(self.stream.length + count, 0))
 
     def reset(self) -> None:
         self.stream.reset()
-        self.is_initialized = False
+        self.is_initialized, self._loan = False, None
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.take_back()
         self.stream.reorder(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.stream.reorder(self._rows().repeat_interleave(repeats))
+        self.take_back()
+        self.stream.reorder(torch.arange(self.stream._batch).repeat_interleave(repeats))
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        if self.stream._engine:
-            self.stream.reorder(self._rows()[torch.as_tensor(indices, device="cpu")])
+        self.take_back()
+        if self.stream._batch:
+            self.stream.reorder(selected_rows(self.stream._batch, indices))
 
-    def _rows(self) -> Tensor:
-        return torch.arange(len(self.stream._engine.store.groups) if self.stream._engine else 0)
+    def offload(self) -> None:
+        """The pages are in RAM already."""
+
+    prefetch = offload
+
+
+class HybridLayer(LinearAttentionLayer, StreamedLayer):
+    """A recurrent state beside full attention, as in Falcon-H1 and Zamba."""
+
+    def __init__(self, stream: KVStream, passes: Passes, number_of_states: int) -> None:
+        LinearAttentionLayer.__init__(self, number_of_states=number_of_states)
+        StreamedLayer.__init__(self, stream, passes)
+
+    get_seq_length = StreamedLayer.get_seq_length
+
+    def crop(self, tokens_to_remove: int) -> None:
+        LinearAttentionLayer.crop(self, tokens_to_remove)
+        StreamedLayer.crop(self, tokens_to_remove)
+
+    def reset(self) -> None:
+        LinearAttentionLayer.reset(self)
+        StreamedLayer.reset(self)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        LinearAttentionLayer.reorder_cache(self, beam_idx)
+        StreamedLayer.reorder_cache(self, beam_idx)
 
 
 if COMPRESSED_LAYER:
 
     class IndexedLayer(COMPRESSED_LAYER, StreamedLayer):  # type: ignore[misc, valid-type]
         """The stock layer keeps the indexer's own small keys, and leaves K and V to ours."""
+
+        @torch.compiler.disable  # the indexer's shapes follow the length
+        def get_seq_length(self) -> int:
+            return super().get_seq_length()
+
+        def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+            return self.get_seq_length() + query_length, 0
 
         def update_compressed_states(
             self,
@@ -113,7 +208,17 @@ if COMPRESSED_LAYER:
             **kwargs: Any,
         ) -> Tensor:
             # This mask counts the real tokens before each position.
-            self.new_padding = attention_mask[:, -query_length - 1 :].diff() > 0
+            if self.passes.current:
+                self.passes.current.padding = attention_mask[:, -query_length - 1 :].diff() > 0
             return super().update_compressed_states(
                 states, attention_mask, query_length, *args, **kwargs
             )
+
+
+def widened(v: Tensor, k: Tensor) -> Tensor:
+    return v if v.shape[3] == k.shape[3] else pad(v, (0, k.shape[3] - v.shape[3]))
+
+
+def selected_rows(batch: int, indices: Any) -> Tensor:
+    """Row numbers, from numbers that may be negative or from a mask."""
+    return torch.arange(batch)[torch.as_tensor(indices, device="cpu")]

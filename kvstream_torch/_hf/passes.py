@@ -1,35 +1,49 @@
-"""What the layers of one cache know about the forward pass that they are in."""
+"""What the layers of one cache share about the forward pass that they are in."""
 
-import weakref
 from typing import Any
 
+import torch
 from torch import Tensor
+
+
+class Pass:
+    """One forward pass, from the outermost model that is given the cache until it returns."""
+
+    def __init__(self, captured: bool) -> None:
+        self.captured = captured  # by a CUDA graph
+        self.unread = 0  # handles that no attention has been through yet
+        self.padding: Tensor | None = None  # bool [batch, tokens], as a model's indexer saw it
+        self.plan: tuple[Any, Any] | None = None  # a mask, and what the first layer read in it
 
 
 class Passes:
     def __init__(self, model_type: str) -> None:
         self.model_type = model_type
-        self.attended: set[int] = set()  # attention layers that this pass has reached
-        self.recurred: set[int] = set()  # and recurrent ones
-        self.advanced = False  # whether a streamed layer has stored this pass's tokens
-        self._mask: tuple[weakref.ref[Tensor], int, Tensor] | None = None
+        self.current: Pass | None = None
+        self.prompting = False  # `generate` is reading its prompt
+        self.reserved = 0  # positions
+        self.compileable = False  # a decode step can be one graph
+        self.shares_mask = False  # a stock layer needs the mask that the streamed ones get
+        self.lent = False  # some layer has handed out its keys and values
+        self._flag: tuple[Tensor, Any] | None = None  # a bool in RAM, and numpy's view of it
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Passes":
-        copy = Passes(self.model_type)
-        copy.attended, copy.recurred = set(self.attended), set(self.recurred)
-        copy.advanced = self.advanced
-        return copy
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"current": None, "prompting": False, "_flag": None}
 
-    def clear(self) -> None:
-        self.attended.clear()
-        self.recurred.clear()
-        self.advanced, self._mask = False, None
+    @property
+    def in_graph(self) -> bool:
+        """Whether this code will be replayed at other lengths, which only the device knows."""
+        return torch.compiler.is_compiling() or (self.current is not None and self.current.captured)
 
-    def checked_padding(self, mask: Tensor, context: int) -> Tensor | None:
-        """Checking a mask waits for the device, so the first layer does it for all."""
-        if self._mask and self._mask[0]() is mask and self._mask[1] == context:
-            return self._mask[2]
-        return None
-
-    def remember(self, mask: Tensor, context: int, padding: Tensor) -> None:
-        self._mask = weakref.ref(mask), context, padding
+    def noticed(self, fault: Tensor, wait: bool) -> bool:
+        """Whether the device has found `fault`. Without waiting, a GPU's answer is a step late."""
+        if self._flag is None:
+            with torch.inference_mode(False):
+                flag = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=fault.is_cuda)
+            self._flag = flag, flag.numpy()
+        flag, view = self._flag
+        if not view:
+            flag.copy_(fault, non_blocking=not wait)
+        if view:
+            self._flag = None  # copies that are still on their way go to the old one
+        return self._flag is None

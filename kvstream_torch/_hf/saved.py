@@ -11,7 +11,9 @@ from .._saving.archive import Archive, DamagedError, Entry, open_archive, write_
 from .._saving.options import describe_options, merged_options
 from .._saving.snapshot import restore, snapshot
 from .identity import Stamp, difference, unwrapped, version_1_difference
+from .rotary import regime
 from .states import pack, set_state, unpack, whole_state
+from .support import stock_layers
 
 Cache = TypeVar("Cache", bound=Any)
 _PLACEHOLDERS = {"DummyLayer", "LinearAttentionLayer"}  # releases differ in which they use
@@ -20,11 +22,13 @@ _PLACEHOLDERS = {"DummyLayer", "LinearAttentionLayer"}  # releases differ in whi
 def save_cache(cache: Any, path: StrPath) -> None:
     entries: dict[str, Entry] = {}
     layers = [_describe(layer, f"layers.{i}", entries) for i, layer in enumerate(cache.layers)]
+    length, tokens = int(cache.get_seq_length()), cache.tokens
     description = {
         "model": cache._origin.identity(),
         "options": describe_options(cache._options),
-        "length": int(cache.get_seq_length()),
-        "tokens": cache._tokens,
+        "length": length,
+        "tokens": tokens[0].tolist() if tokens is not None and len(tokens) == 1 else None,
+        "history": pack(cache._history.state(length), "history", entries),
         "layers": layers,
     }
     write_archive(path, entries, description)
@@ -39,12 +43,13 @@ def load_cache(
         _check_same_model(archive, model, stamp, path)
         cache = make(model, **merged_options(archive, options))
         devices, length = layer_devices(model), description["length"]
+        _keep_stock_hybrids(cache, description["layers"], model)
         for index, layer in enumerate(cache.layers[: len(description["layers"])]):
             _restore(layer, index, archive, devices.get(index, model.device))
         attention = [layer for layer in cache.layers if isinstance(layer, CacheLayerMixin)]
         if any(layer.get_seq_length() != length for layer in attention):
             raise DamagedError("its layers differ in length")
-        cache._tokens = description["tokens"]
+        _restore_history(cache, archive, model)
     cache._origin.mark(stamp)
     return cache
 
@@ -73,6 +78,23 @@ def _check_same_model(archive: Archive, model: Any, stamp: Stamp, path: StrPath)
             f"{path} was saved for another model, {saved['name'] or saved['type']}, with {what}; "
             "load it with that model, or prefill again"
         )
+
+
+def _keep_stock_hybrids(cache: Any, saved: list[dict[str, Any]], model: Any) -> None:
+    """Version 1 did not stream these layers, and so did not record where their padding is."""
+    for index, (layer, state) in enumerate(zip(cache.layers, saved, strict=False)):
+        if state["kind"] == "LinearAttentionAndFullAttentionLayer" and hasattr(layer, "stream"):
+            cache.layers[index] = stock_layers(unwrapped(model))[index]
+            cache._sort_layers()
+
+
+def _restore_history(cache: Any, archive: Archive, model: Any) -> None:
+    description, device = archive.description, cache._history.ids.device
+    if "history" in description:
+        cache._history.restore(unpack(description["history"], archive), device)
+    else:  # past a rotary switch, version 1 may have mixed rotations
+        rotation = "unknown" if regime(model, description["length"]) else ""
+        cache._history.assume(description["length"], description["tokens"], device, rotation)
 
 
 def _describe(layer: Any, prefix: str, entries: dict[str, Entry]) -> dict[str, Any]:

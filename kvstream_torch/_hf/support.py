@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformers import cache_utils
+from transformers import PreTrainedModel, cache_utils
 
 # Models with a trained indexer have this layer; transformers 5.17 does not.
 COMPRESSED_LAYER = getattr(cache_utils, "DynamicCompressedLayer", None)
@@ -14,16 +14,18 @@ def text_config(model: Any) -> Any:
     return model.config.get_text_config(decoder=True)
 
 
-def refusal(model_type: str, reason: str) -> ValueError:
-    return ValueError(f"kvstream cannot serve {model_type}: {reason}; use a transformers cache")
+def refusal(model_type: str, reason: str, remedy: str = "use a transformers cache") -> ValueError:
+    return ValueError(f"kvstream cannot serve {model_type}: {reason}; {remedy}")
 
 
 def stock_layers(model: Any) -> list[Any]:
     """The layers that DynamicCache would use, once the model is known to be one that we serve."""
     config = text_config(model)
+    # A setting that varies between layers is not an attribute of the whole config.
+    settings = [vars(model.config), vars(config), *_layer_overrides(config)]
 
     def has(*names: str) -> bool:
-        return any(getattr(c, name, None) for c in (config, model.config) for name in names)
+        return any(each.get(name) for each in settings for name in names)
 
     reasons = {
         "it is an encoder-decoder, or has cross-attention": has(
@@ -36,24 +38,45 @@ def stock_layers(model: Any) -> list[Any]:
         "its attention is not causal": getattr(config, "is_causal", True) is False
         or getattr(config, "use_bidirectional_attention", None) in (True, "all"),
         "it does not use transformers' attention interface": (
-            not model._can_set_attn_implementation()
+            not _decoder(model, config)._can_set_attn_implementation()
         ),
         "its indexer does not select positions as Qwen4's does": has(
             "index_topk", "index_topk_blocks"
         ),
+        "it keeps its state in a cache class of its own": (
+            hasattr(model, "_supports_default_dynamic_cache")
+            and not model._supports_default_dynamic_cache()
+        ),
     }
     for reason, applies in reasons.items():
         if applies:
-            raise refusal(model.config.model_type, reason)
+            raise refusal(model.config.model_type, reason, "call it without a StreamingCache")
     return list(cache_utils.DynamicCache(config=config).layers)
+
+
+def _layer_overrides(config: Any) -> list[dict[str, Any]]:
+    return list((config.to_dict().get("per_layer_config") or {}).values())
+
+
+def _decoder(model: Any, config: Any) -> Any:
+    """The innermost model of the text's config. A vision tower's attention is not our concern."""
+    parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+    return next((part for part in reversed(parts) if part.config is config), model)
 
 
 def is_indexed(layer: Any, config: Any) -> bool:
     return type(layer) is COMPRESSED_LAYER and bool(getattr(config, "indexer_budget", None))
 
 
+def is_hybrid(layer: Any, config: Any) -> bool:
+    """Inkling's hybrid layers are left out: their attention adds a bias for each distance."""
+    kind = cache_utils.LinearAttentionAndFullAttentionLayer
+    return type(layer) is kind and not hasattr(config, "rel_extent")
+
+
 def is_streamed(layer: Any, config: Any) -> bool:
-    return type(layer) is cache_utils.DynamicLayer or is_indexed(layer, config)
+    plain = type(layer) is cache_utils.DynamicLayer
+    return plain or is_indexed(layer, config) or is_hybrid(layer, config)
 
 
 def head_shape(config: Any, layer: int) -> tuple[int, int]:

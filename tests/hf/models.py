@@ -7,7 +7,10 @@ import pytest
 import torch
 import transformers
 
+from kvstream_torch import StreamingCache
+
 VOCABULARY = 96
+EXACT = {"format": "fp16", "budget": None, "resident": 64}
 _COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
@@ -99,6 +102,49 @@ def tiny(family="llama"):
     return build(family, attention="eager" if family in ("gpt_oss", "gemma2") else "sdpa")
 
 
+def _seeing(family, text, vision, **tokens):
+    config = transformers.AutoConfig.for_model(
+        family, text_config=_COMMON | text, vision_config=vision, **tokens
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+        for parameter in model.parameters():
+            if parameter.dim() == 2 and not parameter.any():  # Gemma's projection of images
+                parameter.data.normal_(0, 0.12)
+    return model.eval()
+
+
+def gemma3():
+    """An image of 32 x 32 pixels takes 16 tokens, whose id is 90."""
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 32, "patch_size": 8}
+    return _seeing("gemma3", _SLIDING, vision, mm_tokens_per_image=16, image_token_index=90)
+
+
+def qwen_vl():
+    """Four patches of 96 numbers take one token, whose id is 90, between 92 and 93."""
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": 64, "num_heads": 2, "patch_size": 4}
+    tokens = {"image_token_id": 90, "video_token_id": 91, "vision_start_token_id": 92}
+    return _seeing(
+        "qwen2_vl",
+        {"rope_parameters": rope, "head_dim": 16},
+        vision,
+        **tokens,
+        vision_end_token_id=93,
+    )
+
+
+def stock(model):
+    return transformers.DynamicCache(config=model.config)
+
+
+def both(model, use):
+    """What `use` gives with our cache, exact, and with transformers' own."""
+    return use(StreamingCache(model, **EXACT)), use(stock(model))
+
+
 def prompt(tokens, batch=1):
     return torch.randint(2, VOCABULARY, (batch, tokens))
 
@@ -111,4 +157,11 @@ def logits(model, cache, ids, sizes=1):
 
 def generate(model, cache, ids, tokens=12, **options):
     options = {"do_sample": False, "attention_mask": (ids != 0).long()} | options
-    return model.generate(ids, past_key_values=cache, max_new_tokens=tokens, **options)
+    return model.generate(input_ids=ids, past_key_values=cache, max_new_tokens=tokens, **options)
+
+
+def generated_logits(model, cache, ids, tokens=4, **options):
+    """[tokens, batch, vocabulary]. The tokens are fixed, so rounding cannot part two runs."""
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    options["prefix_allowed_tokens_fn"] = lambda row, held: [2 + len(held) % 80]
+    return torch.stack(generate(model, cache, ids, tokens, **options).logits)

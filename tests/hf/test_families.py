@@ -6,9 +6,8 @@ import transformers
 
 from kvstream_torch import StreamingCache
 from tests.helpers import SPARSE, needs_gpu, relative_error, same_bits
-from tests.hf.models import FAMILIES, build, generate, logits, prompt, tiny
+from tests.hf.models import EXACT, FAMILIES, build, generate, logits, prompt, tiny
 
-EXACT = {"format": "fp16", "budget": None, "resident": 64}
 CALLS = [200, 1, 120, 7, 1, 1]
 
 

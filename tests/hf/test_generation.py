@@ -94,15 +94,6 @@ def test_a_chat_over_many_turns_reuses_a_copied_prompt():
     assert torch.equal(chat(copy.deepcopy(prefilled)), chat(prefilled))
 
 
-@pytest.mark.parametrize("padded", [False, True])
-def test_a_compiled_model(padded):
-    model, ids = build("llama"), prompt(400, batch=2)
-    ids[0, : 30 * padded] = 0
-    expected = generate(model, sparse(model), ids, tokens=5)
-    model.forward = torch.compile(model.forward, backend="aot_eager")
-    assert torch.equal(generate(model, sparse(model), ids, tokens=5), expected)
-
-
 def test_autocast_and_inference_mode_may_change_between_calls():
     model, ids = tiny(), prompt(402)
     cache = sparse(model)

@@ -1,0 +1,116 @@
+"""Every place where kvstream reaches into transformers.
+
+Nothing is put on a model or its config, so it pickles, copies and runs other caches as it always
+did, in any thread. Instead a few methods are wrapped on their classes, once in a process. Each
+wrapper looks for a StreamingCache, a Handle or a streamed offset, and otherwise steps aside.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, cast
+
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    Cache,
+    GenerationMixin,
+    PreTrainedModel,
+)
+
+from . import generation
+from .attention import attend
+from .feeding import CACHE_KEYWORDS, cache_keyword, keyword_of
+from .forward import run_pass
+from .masks import make_mask
+
+if TYPE_CHECKING:
+    from .cache import StreamingCache
+
+Method = Callable[..., Any]
+
+
+def install(model: Any) -> None:
+    _wrap(AttentionInterface, "get_interface", partial(_lookup, attend))
+    _wrap(AttentionMaskInterface, "__getitem__", partial(_lookup, make_mask))
+    _wrap(GenerationMixin, "_prepare_generation_config", _configure)
+    _wrap(GenerationMixin, "_prefill", _prefill)
+    _wrap(GenerationMixin, "_assisted_decoding", _speculate)
+    _wrap(GenerationMixin, "prepare_inputs_for_generation", generation.step_inputs)
+    for kind in {type(part) for part in model.modules() if isinstance(part, PreTrainedModel)}:
+        if keyword := keyword_of(kind):
+            forward = partial(_forward, keyword)
+            _wrap(kind, "forward", forward)
+            if not issubclass(kind, GenerationMixin):
+                # accelerate and torch.compile may hold a `forward` from before it was wrapped.
+                _wrap(kind, "__call__", forward)
+
+
+def _wrap(kind: type, name: str, around: Method) -> None:
+    """Makes the method call `around(own, self, ...)`."""
+    own = getattr(kind, name)
+    if hasattr(own, "wrapped_by_kvstream"):
+        return
+
+    @wraps(own)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(own, *args, **kwargs)
+
+    wrapper.wrapped_by_kvstream = True  # type: ignore[attr-defined]
+    setattr(kind, name, wrapper)
+
+
+def _lookup(before: Method, own: Method, /, *args: Any, **kwargs: Any) -> Method:
+    return partial(before, own(*args, **kwargs))
+
+
+def _forward(keyword: str, own: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if generation.SPARE in kwargs:
+        generation.keep_ours(kwargs)
+    cache = _named(kwargs, keyword)
+    cache = _ours(args) if cache is None else cache
+    if cache is None or cache._passes.current is not None:
+        return own(model, *args, **kwargs)
+    return run_pass(cache, own, model, args, kwargs)
+
+
+def _configure(own: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (cache := _ours(kwargs.values())) is not None:
+        _named(kwargs, cache_keyword(model))
+        generation.begin(cache, model)
+    return own(model, *args, **kwargs)
+
+
+def _prefill(
+    own: Method,
+    model: Any,
+    input_ids: Any,
+    generation_config: Any,
+    model_kwargs: dict[str, Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    given = model, input_ids, generation_config, model_kwargs
+    run, cache = partial(own, *given, *args, **kwargs), _ours(model_kwargs.values())
+    return run() if cache is None else generation.prefill(cache, run, *given)
+
+
+def _speculate(own: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (cache := _ours(kwargs.values())) is not None:
+        generation.check_speculation(cache, model, kwargs["generation_config"])
+    return own(model, *args, **kwargs)
+
+
+def _ours(values: Iterable[Any]) -> "StreamingCache | None":
+    for value in values:
+        if isinstance(value, Cache) and hasattr(value, "_passes"):
+            return cast("StreamingCache", value)
+    return None
+
+
+def _named(kwargs: dict[str, Any], keyword: str) -> "StreamingCache | None":
+    """Our cache under any of its names, moved to the one that the model takes."""
+    for name in CACHE_KEYWORDS:
+        if name in kwargs and (cache := _ours((kwargs[name],))) is not None:
+            kwargs[keyword] = kwargs.pop(name)
+            return cache
+    return None

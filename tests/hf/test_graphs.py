@@ -1,0 +1,161 @@
+"""A whole model's decode step: one graph, and no wait for the device."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.overrides import TorchFunctionMode
+
+from kvstream_torch import KVStream, StreamingCache
+from tests.helpers import SPARSE, needs_gpu, relative_error, same_bits
+from tests.hf.models import build, generate, generated_logits, logits, prompt, tiny
+
+# Each of these reads a tensor's values on the host, or makes a shape of them.
+WAITING = {"item", "tolist", "numpy", "cpu", "equal", "nonzero", "masked_select", "unique"}
+WAITING |= {"__bool__", "__int__", "__float__", "__index__", "__contains__", "is_nonzero"}
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def padded_prompt(length, padded=True):
+    ids = prompt(length, batch=2)
+    ids[0, : 30 * padded] = 0
+    return ids
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_one_graph_serves_seals_and_evictions(padded):
+    model, ids = tiny(), padded_prompt(470, padded)
+    mask = {"attention_mask": ids != 0} if padded else {}  # one mask, of the final length
+    cache = StreamingCache(model, **SPARSE)
+    model(ids[:, :400], past_key_values=cache, **mask)
+    eager = copy.deepcopy(cache)
+    assert not cache.is_compileable
+    cache.reserve(470)
+    assert cache.is_compileable
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    for token in ids[:, 400:].split(1, 1):
+        token = token.clone(memory_format=torch.contiguous_format)
+        actual = compiled(token, past_key_values=cache, **mask).logits
+        assert same_bits(actual, model(token, past_key_values=eager, **mask).logits)
+    assert counter.frame_count == 1
+    assert all(stream._evicted for stream in cache.streams.values())
+    assert torch.equal(cache.tokens, ids)
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_generate_compiles_a_reserved_cache_once(family):
+    model, ids = build(family), padded_prompt(400)
+    options = {"tokens": 70, "prefill_chunk_size": 256}
+    expected = generated_logits(model, StreamingCache(model, **SPARSE), ids, **options)
+    counter = CompileCounterWithBackend("aot_eager")
+    config = transformers.CompileConfig(fullgraph=True, backend=counter, mode=None)
+    config._compile_all_devices = True
+    cache = StreamingCache(model, **SPARSE)
+    cache.reserve(410)  # `generate` adds what is missing
+    actual = generated_logits(model, cache, ids, compile_config=config, **options)
+    assert relative_error(actual, expected) < 1e-5
+    assert counter.frame_count == 1
+    assert cache.tokens.shape == (2, 469)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen4_text"])
+def test_layers_that_change_shape_are_not_called_compileable(family):
+    cache = StreamingCache(tiny(family))
+    cache.reserve(100)
+    assert not cache.is_compileable
+
+
+def test_a_compiled_pass_that_stopped_between_layers_is_noticed():
+    model, cache = tiny(), StreamingCache(tiny())
+    logits(model, cache, prompt(20), 20)
+    cache.streams[0].append(torch.randn(1, 2, 1, 32), torch.randn(1, 2, 1, 32))
+    with pytest.raises(RuntimeError, match="between layers"):
+        logits(torch.compile(model, backend="aot_eager", fullgraph=True), cache, prompt(1))
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.names.add(function.__name__)
+        if function.__name__ == "__getitem__":
+            index = args[1] if isinstance(args[1], tuple) else args[1:]
+            if any(torch.is_tensor(part) and part.dtype == torch.bool for part in index):
+                self.names.add("masked_select")
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_step_reads_no_tensor_on_the_host(padded, monkeypatch):
+    """The CPU kernels read through numpy, so the stream's step is hidden from the watch here.
+    tests/kernels/test_launches.py watches that step with the Triton kernels."""
+    model, ids = tiny(), padded_prompt(404, padded)
+    cache, attend = StreamingCache(model, **SPARSE), KVStream._attend
+
+    def unwatched(*args):
+        with torch._C.DisableTorchFunction():
+            return attend(*args)
+
+    def call(start, end):
+        mask = {"attention_mask": ids[:, :end] != 0} if padded else {}
+        with Calls() as calls:
+            model(ids[:, start:end], past_key_values=cache, **mask)
+        return calls.names
+
+    monkeypatch.setattr(KVStream, "_attend", unwatched)
+    call(0, 200)
+    assert not padded or call(200, 400) & WAITING  # the watch does see a prefill wait
+    for position in range(cache.get_seq_length(), cache.get_seq_length() + 3):
+        assert not call(position, position + 1) & WAITING
+
+
+@needs_gpu
+@pytest.mark.gpu
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_step_does_not_wait_for_the_gpu(padded):
+    model, ids = build("llama").cuda(), padded_prompt(480, padded).cuda()
+    cache = StreamingCache(model, **SPARSE)
+    cache.reserve(480)
+
+    def call(start, end):
+        mask = {"attention_mask": ids[:, :end] != 0} if padded else {}
+        return model(ids[:, start:end], past_key_values=cache, **mask).logits
+
+    call(0, 400)
+    call(400, 401)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        outputs = [call(position, position + 1) for position in range(401, 480)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.cat(outputs).isfinite().all()
+    assert torch.equal(cache.tokens, ids.cpu())
+
+
+@needs_gpu
+@pytest.mark.gpu
+def test_generate_captures_a_cuda_graph():
+    model, ids = build("llama").cuda(), padded_prompt(400).cuda()
+    expected = generated_logits(model, StreamingCache(model, **SPARSE), ids, tokens=80)
+    cache = StreamingCache(model, **SPARSE)
+    cache.reserve(480)
+    assert relative_error(generated_logits(model, cache, ids, tokens=80), expected) < 0.02
+    assert all(stream._engine.captured for stream in cache.streams.values())
+    assert cache.tokens.shape == (2, 479)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_a_compiled_forward_without_a_reserve(family):
+    model, ids = build(family), padded_prompt(400)
+    expected = generate(model, StreamingCache(model, **SPARSE), ids, tokens=4)
+    model.forward = torch.compile(model.forward, backend="eager")
+    assert torch.equal(generate(model, StreamingCache(model, **SPARSE), ids, tokens=4), expected)

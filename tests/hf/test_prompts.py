@@ -1,0 +1,153 @@
+"""What a cache knows of its tokens and their positions."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+from kvstream_torch import StreamingCache
+from kvstream_torch._hf.feeding import feed
+from kvstream_torch._hf.rotary import regime
+from tests.helpers import relative_error
+from tests.hf.models import EXACT, build, generate, generated_logits, logits, prompt, qwen_vl, tiny
+
+CLOSE = 0.004
+OLD = transformers.__version__.startswith("5.17")
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 128,
+    "short_factor": [1.0] * 16,
+    "long_factor": [1.0 + 2 * i for i in range(16)],
+}
+
+
+def switching(family):
+    """Each changes its rotation past 128 tokens."""
+    if family == "dynamic":
+        rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+        return build("llama", rope_parameters=rope, max_position_embeddings=128)
+    own = {} if family == "llama" else {"original_max_position_embeddings": 128}
+    rope = LONGROPE | ({"short_mscale": 1.0, "long_mscale": 1.3} if family == "phimoe" else {})
+    own |= {"num_local_experts": 2} if family == "phimoe" else {}
+    return build(family, rope_parameters=rope, hidden_size=128, **own)
+
+
+def exact(model):
+    return StreamingCache(model, **EXACT)
+
+
+def test_tokens_follow_every_change(tmp_path):
+    model, cache = tiny(), exact(tiny())
+    assert cache.tokens.numel() == 0
+    out = generate(model, cache, prompt(1100, batch=2), tokens=3)
+    assert torch.equal(cache.tokens, out[:, :-1])
+    cache.crop(-50)
+    cache.reorder_cache(torch.tensor([1, 1]))
+    kept = out[[1, 1], :-51]
+    cache.save(tmp_path / "cache")
+    for each in (cache, copy.deepcopy(cache), StreamingCache.load(tmp_path / "cache", model)):
+        assert torch.equal(each.tokens, kept)
+    model(inputs_embeds=torch.randn(2, 4, 64), past_key_values=cache)
+    assert cache.tokens is None
+    cache.crop(-4)
+    assert torch.equal(cache.tokens, kept)
+    cache.reset()
+    assert cache.tokens.numel() == 0
+
+
+@pytest.mark.parametrize(
+    ("family", "held", "kept"),
+    [("llama", 200, 15), ("gemma3_text", 20, 15), ("gemma3_text", 200, 0), ("qwen3_5_text", 20, 0)],
+)
+def test_another_prompt_is_refused_until_keep_prefix(family, held, kept):
+    model, ids = tiny(family), prompt(210)
+    logits(model, cache := exact(model), ids[:, :held], held)
+    assert cache.keep_prefix(ids) == held
+    ids[0, 15] = 1
+    with pytest.raises(ValueError, match=r"differs at position 15.*keep_prefix"):
+        generate(model, cache, ids)
+    assert cache.keep_prefix(ids[0].tolist()) == kept == cache.get_seq_length()
+    expected = generated_logits(model, None, ids)
+    assert relative_error(generated_logits(model, cache, ids), expected) < CLOSE
+
+
+def test_the_same_prompt_again_keeps_all_but_its_last_token():
+    model, ids, cache = tiny(), prompt(50), exact(tiny())
+    first = generate(model, cache, ids)
+    with pytest.raises(ValueError, match=r"add none.*keep_prefix"):
+        generate(model, cache, ids)
+    assert cache.keep_prefix(ids) == 49
+    assert torch.equal(generate(model, cache, ids), first)
+    with pytest.raises(ValueError, match="input_ids must be"):
+        cache.keep_prefix([])
+
+
+def test_a_prompt_of_only_the_new_tokens():
+    model, ids, cache = tiny(), prompt(60), exact(tiny())
+    logits(model, cache, ids[:, :40], 40)
+    out = generate(model, cache, ids[:, 40:], attention_mask=torch.ones_like(ids))
+    assert torch.equal(out, generate(model, None, ids)[:, 40:])
+    assert torch.equal(cache.tokens[:, :60], ids)
+
+
+def test_what_would_feed_the_prompt_twice_is_refused_or_right():
+    model, ids, cache = tiny(), prompt(60), exact(tiny())
+    logits(model, cache, ids[:, :40], 40)
+    with pytest.raises(ValueError, match=r"speculative.*reset"):
+        generate(model, cache, ids, prompt_lookup_num_tokens=3)
+    if OLD:
+        with pytest.raises(ValueError, match="leave prefill_chunk_size out"):
+            generate(model, cache, ids, prefill_chunk_size=8)
+    chunks = {} if OLD else {"prefill_chunk_size": 8}
+    assert torch.equal(generate(model, cache, ids, **chunks), generate(model, None, ids))
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "phimoe", "dynamic"])
+def test_chunks_rotate_as_the_whole_prompt_does(family):
+    model, ids = switching(family), prompt(200)
+    expected = model(ids, use_cache=False).logits
+    assert (
+        relative_error(feed(model, exact(model), ids, keep=70, chunk=48), expected[:, -70:]) < CLOSE
+    )
+    first = generated_logits(model, cache := exact(model), ids, tokens=1, prefill_chunk_size=48)
+    assert relative_error(first[0], expected[:, -1]) < CLOSE
+    assert cache.keep_prefix(ids) == 199
+    assert cache.keep_prefix(ids[:, :100]) == 0
+    assert regime(model, 128) == "" != regime(model, 129)
+    assert not any(module._forward_hooks for module in model.modules())
+
+
+@pytest.mark.parametrize(("held", "length"), [(0, 126), (0, 200), (100, 200)])
+def test_phi3_keeps_our_cache_past_its_switch(held, length):
+    model, ids = switching("phi3"), prompt(length)
+    cache = exact(model)
+    if held:
+        feed(model, cache, ids[:, :held])
+    out = generate(model, cache, ids, tokens=6, output_logits=True, return_dict_in_generate=True)
+    assert torch.equal(cache.tokens, out.sequences[:, :-1])
+    expected = model(out.sequences[:, :-1], use_cache=False).logits[:, -1]
+    assert relative_error(out.logits[-1], expected) < CLOSE
+
+
+def test_an_images_offset_belongs_to_the_cache(tmp_path):
+    model, ids = qwen_vl(), prompt(100) % 80 + 2
+    ids[0, 19], ids[0, 20:36], ids[0, 36] = 92, 90, 93
+    image = {"pixel_values": torch.randn(64, 96), "image_grid_thw": torch.tensor([[1, 8, 8]])}
+
+    def seen(ids):
+        return image | {"mm_token_type_ids": (ids == 90).int()}
+
+    expected = generated_logits(model, None, ids, **seen(ids))
+    cache = exact(model)
+    generate(model, cache, ids[:, :60], tokens=1, **seen(ids[:, :60]))
+    assert cache.tokens is None
+    cache.save(tmp_path / "cache")
+    for resumed in (copy.deepcopy(cache), StreamingCache.load(tmp_path / "cache", model)):
+        generate(model, None, prompt(5), tokens=1)  # another conversation, with no image
+        assert relative_error(generated_logits(model, resumed, ids), expected) < CLOSE
+    generate(model, None, prompt(5), tokens=1)
+    assert relative_error(feed(model, cache, ids[:, 60:])[:, 0], expected[0]) < CLOSE
+    assert cache.keep_prefix(ids) == 0  # the same placeholders may stand for another image
