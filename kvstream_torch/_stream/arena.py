@@ -5,6 +5,7 @@ copies share groups, so a group is free when no living arena counts it. A chunk 
 an arena counts one of its groups.
 """
 
+import mmap
 import warnings
 import weakref
 from bisect import bisect_left
@@ -193,9 +194,10 @@ def _unpin(device: torch.device, dead_chunk: dict[str, Any]) -> None:
 
 
 def _pageable(size: int) -> Tensor:
+    """Mapped, so that freeing it returns it to the system. The heap would keep it."""
     try:
-        return torch.empty(size, dtype=torch.uint8, device="cpu")
-    except RuntimeError as error:
+        return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+    except OSError as error:
         raise MemoryError(
             "could not allocate more RAM for the cache; use a shorter context or a smaller format "
             "such as q4"

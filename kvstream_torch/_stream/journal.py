@@ -2,7 +2,6 @@
 
 import traceback
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -46,17 +45,20 @@ class Journal:
             self.undos.clear()
         except BaseException as error:
             while self.undos:
-                with suppress(KeyboardInterrupt):  # the first error is on its way
-                    self._undo_last()
+                try:  # noqa: SIM105 (Ctrl-C could strike inside `suppress` itself)
+                    self._undo()
+                except KeyboardInterrupt:
+                    pass  # the first error is on its way
             if isinstance(error, MemoryError | RuntimeError):  # torch's word for no memory
                 traceback.clear_frames(error.__traceback__)  # their variables hold what was taken
             raise
 
     @torch.inference_mode()
-    def _undo_last(self) -> None:
-        undo, *arguments = self.undos[-1]
-        undo(*arguments)
-        self.undos.pop()
+    def _undo(self) -> None:
+        while self.undos:
+            undo, *arguments = self.undos[-1]
+            undo(*arguments)
+            self.undos.pop()
 
     def on_failure(self, *undo: Any) -> None:
         """Takes a function and its arguments."""

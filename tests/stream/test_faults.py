@@ -1,5 +1,6 @@
 """Bad input is named, and a call that fails leaves the stream as it was."""
 
+import errno
 import gc
 import pickle
 import weakref
@@ -198,16 +199,14 @@ def test_an_interruption_at_any_kernel(stream, kernel):
 
 
 def test_ram_that_cannot_be_allocated(stream, monkeypatch):
-    huge, empty = torch.zeros(1, 2, 1, 32).expand(-1, -1, 300_000, -1), torch.empty
+    huge = torch.zeros(1, 2, 1, 32).expand(-1, -1, 300_000, -1)
 
-    def no_large_tensors(*size, **options):
-        if isinstance(size[0], int) and size[0] > 2**19:
-            raise RuntimeError("can't allocate memory")
-        return empty(*size, **options)
+    def refuse(*size, **options):
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
 
     for owner, name, value in (
         (_ram, "available_ram", lambda: 2**20),
-        (torch, "empty", no_large_tensors),
+        (_arena.mmap, "mmap", refuse),
     ):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, value)
