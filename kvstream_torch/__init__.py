@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ._hf.cache import StreamingCache
     from ._measure.evaluate import evaluate
     from ._measure.plan import plan
+    from ._reuse.switch import enable
     from ._stream.stream import KVStream
     from ._traces.dump import dump_kv_select
     from ._traces.report import replay
@@ -20,6 +21,7 @@ __all__ = [
     "KVStream",
     "StreamingCache",
     "dump_kv_select",
+    "enable",
     "evaluate",
     "plan",
     "read_trace",
@@ -30,6 +32,7 @@ _HOMES = {
     "KVStream": "._stream.stream",
     "StreamingCache": "._hf.cache",
     "dump_kv_select": "._traces.dump",
+    "enable": "._reuse.switch",
     "evaluate": "._measure.evaluate",
     "plan": "._measure.plan",
     "read_trace": "._traces.trace",

@@ -20,6 +20,14 @@ def held_bytes(streams: Iterable[KVStream]) -> tuple[int, int]:
     return sum(c.host_bytes for c in chunks), own + sum(c.device_bytes for c in chunks)
 
 
+def held_blocks(streams: Iterable[KVStream]) -> dict[object, int]:
+    """Host and device bytes together, by what owns them. Streams that share memory share keys."""
+    engines = [stream._engine for stream in streams if stream._engine]
+    chunks = (chunk for engine in engines for chunk in engine.store.arena.references)
+    blocks: dict[object, int] = {chunk: chunk.host_bytes + chunk.device_bytes for chunk in chunks}
+    return blocks | {engine: engine.device_bytes() for engine in engines}
+
+
 def planned_bytes(
     options: Options,
     kv_heads: int,

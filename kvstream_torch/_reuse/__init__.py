@@ -1,0 +1,1 @@
+"""`enable`, and the prompts that it keeps in RAM and on disk."""

@@ -1,0 +1,68 @@
+"""The first forward call that `generate` makes, which holds the whole prompt."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._hf.feeding import CACHE_KEYWORDS
+
+_INPUTS = ("input_ids", "inputs_embeds")  # [batch, tokens, ...]
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # [batch, tokens]
+_POSITIONS = ("position_ids", "cache_position")  # [..., tokens]
+_SETTINGS = (*CACHE_KEYWORDS, "use_cache", "return_dict", "logits_to_keep")
+
+
+class PromptCall:
+    def __init__(self, kwargs: dict[str, Any]) -> None:
+        self.kwargs = kwargs
+        self._given = {name: value for name, value in kwargs.items() if _is_given(value)}
+        inputs = next((self._given[name] for name in _INPUTS if name in self._given), None)
+        self.rows, self.length = (0, 0) if inputs is None else inputs.shape[:2]
+        self.has_token_types = "token_type_ids" in self._given
+
+    @property
+    def can_split(self) -> bool:
+        """Not with an image, whose tokens may see each other, nor with any unknown argument."""
+        known = {*_INPUTS, *_TOKEN_TYPES, *_POSITIONS, *_SETTINGS, "attention_mask"}
+        mask = self._given.get("attention_mask")
+        plain = mask is None or (
+            isinstance(mask, Tensor) and mask.shape == (self.rows, self.length)
+        )
+        typed = any(self._given[name].any() for name in _TOKEN_TYPES if name in self._given)
+        return bool(self.length) and self._given.keys() <= known and plain and not typed
+
+    def tokens(self) -> np.ndarray | None:
+        """The ids, if they alone make the prompt, and every row has the same ones, as beams do."""
+        given = self._given
+        if not self.can_split or "inputs_embeds" in given:
+            return None
+        ids = given["input_ids"]
+        counted = all(
+            (given[name] == torch.arange(self.length, device=given[name].device)).all()
+            for name in _POSITIONS
+            if name in given
+        )
+        unpadded = "attention_mask" not in given or given["attention_mask"].all()
+        if not (counted and unpadded and (ids == ids[0]).all()):
+            return None
+        return ids[0].cpu().numpy().astype(np.int32)
+
+    def part(self, start: int, end: int, rows: int) -> dict[str, Any]:
+        """The arguments for those tokens of the first rows, once the earlier ones are cached."""
+        part = dict(self.kwargs)
+        for name, value in self._given.items():
+            if name in _INPUTS or name in _TOKEN_TYPES:
+                part[name] = value[:rows, start:end]
+            elif name == "attention_mask":
+                part[name] = value[:rows, :end]
+            elif name == "position_ids":
+                part[name] = value[..., :rows, start:end]
+            elif name == "cache_position":
+                part[name] = value[start:end]
+        return part
+
+
+def _is_given(value: Any) -> bool:
+    return not (value is None or value is False or (isinstance(value, dict) and not value))

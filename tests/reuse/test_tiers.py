@@ -1,0 +1,207 @@
+"""What is kept in RAM and on disk, and what goes first."""
+
+import errno
+import gc
+import multiprocessing
+import os
+import shutil
+import warnings
+
+import pytest
+import torch
+
+from benchmarks.reuse import mixed_prompts, serve_mixed
+from kvstream_torch import enable
+from tests.helpers import SPARSE, same_bits
+from tests.hf.models import build, prompt
+from tests.reuse.asking import EXACT, joined, reused, settings
+
+
+def documents(count, tokens=600):
+    """They differ from the first token on."""
+    return [torch.cat([torch.tensor([[2 + i]]), prompt(tokens - 1)], 1) for i in range(count)]
+
+
+def read(model, ids):
+    return torch.stack(model.generate(ids, **settings(ids)).logits)
+
+
+def stored(folder, pattern="*.*"):
+    return sorted((folder / "v2").glob(pattern))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("format", ["int8", "q4"])
+def test_a_restart_gives_the_bits_that_ram_gives(tmp_path, family, format):
+    first, answers = prompt(900), []
+    second = joined(first[:, :890], prompt(9))
+    with enable(model := build(family), format=format, reuse_dir=tmp_path / "a", **SPARSE):
+        read(model, first)
+        shutil.copytree(tmp_path / "a", tmp_path / "b")
+        answers.append(read(model, second))
+    with enable(
+        model := build(family), format=format, reuse_dir=tmp_path / "b", **SPARSE
+    ) as switch:
+        answers.append(read(model, second))
+        assert switch.stats().reused_tokens > 880
+    assert same_bits(*answers)
+
+
+def test_another_model_or_option_is_a_miss(tmp_path):
+    ids, counts = prompt(100), []
+    for model, options in (
+        (build("llama"), {}),
+        (build("llama", seed=1), {}),
+        (build("llama", hidden_act="gelu"), {}),
+        (build("llama"), {"budget": 256}),
+        (build("llama"), {"resident": 512, "evict": "lrfu"}),
+    ):
+        with enable(model, reuse_dir=tmp_path, **EXACT | options):
+            counts.append(reused(model, ids))
+    assert counts == [0, 0, 0, 0, 99]
+
+
+def test_a_document_is_stored_once_and_privately(tmp_path):
+    model, document = build("llama"), prompt(4000)
+    with enable(model, reuse_dir=tmp_path / "new", format="fp16") as switch:
+        read(model, torch.cat([document, prompt(20)], 1))
+        before, files = switch.stats(), {p: p.stat().st_ino for p in stored(tmp_path / "new")}
+        read(model, joined(document, prompt(20)))
+        after = switch.stats()
+        assert after.ram_bytes < 1.3 * before.ram_bytes
+        assert after.disk_bytes < 1.2 * before.disk_bytes
+        assert all(path.stat().st_ino == inode for path, inode in files.items())
+        assert not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))
+        (notes := tmp_path / "new" / "v2" / "notes.txt").write_text("mine")
+        switch.clear()
+        assert stored(tmp_path / "new") == [notes]
+
+
+@pytest.mark.parametrize("tier", ["ram", "disk"])
+def test_the_least_recently_used_goes_first(tmp_path, tier):
+    model, (a, b, c) = build("llama"), documents(3)
+    where = {} if tier == "ram" else {"reuse_ram": 0, "reuse_dir": tmp_path}
+    with enable(model, **where, **EXACT) as switch:
+        read(model, a)
+        size = getattr(switch.stats(), f"{tier}_bytes")
+        switch.clear()
+    with enable(model, **where | {f"reuse_{tier}": size * 5 // 2}, **EXACT):
+        assert [reused(model, ids) for ids in (a, b, a, c, a, b)] == [0, 0, 599, 0, 599, 0]
+
+
+@pytest.mark.parametrize("tier", ["ram", "disk"])
+def test_a_sequence_over_the_limit_evicts_nothing(tmp_path, tier):
+    model, (small,), large = (
+        build("llama"),
+        documents(1, 50),
+        joined(prompt(1), prompt(4000))[:, 1:],
+    )
+    where = {} if tier == "ram" else {"reuse_ram": 0, "reuse_dir": tmp_path}
+    with enable(model, **where | {f"reuse_{tier}": "1.5m"}, **EXACT):
+        read(model, small)
+        with pytest.warns(UserWarning, match=f"raise reuse_{tier}"):
+            read(model, large)
+        assert reused(model, small) == 49
+
+
+def live_tensor_bytes():
+    gc.collect()
+    tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor]
+    storages = [tensor.untyped_storage() for tensor in tensors if not tensor.is_meta]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def test_200_mixed_requests_stay_within_the_limits(tmp_path):
+    model, ram, disk, live = build("llama", num_hidden_layers=1), 2**20, 2**21, []
+
+    def prompts():
+        for number, ids in enumerate(mixed_prompts(prompt(5000)[0].tolist(), 200, 600)):
+            if number in (0, 100, 199):
+                live.append(live_tensor_bytes())
+            yield ids
+
+    result = serve_mixed(model, prompts(), tmp_path, ram, disk)
+    assert ram / 2 < result["most_ram"] <= ram
+    assert disk / 2 < result["most_disk"] <= disk
+    assert ram / 4 < max(live) - live[0] <= ram
+    assert result["reused_tokens"] > result["prompt_tokens"] / 2
+
+
+def flip(path, at):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("kind", ["prompt", "pages", "state"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: flip(path, -50),
+        lambda path: os.truncate(path, path.stat().st_size // 2),
+        lambda path: os.truncate(path, 0),
+    ],
+    ids=["flipped", "half", "empty"],
+)
+def test_a_damaged_file_is_a_miss_and_is_replaced(tmp_path, kind, damage):
+    model, ids = build("gemma3_text"), prompt(400)
+    with enable(model, reuse_ram=0, reuse_dir=tmp_path, **EXACT):
+        read(model, ids)
+        for path in stored(tmp_path, f"*.{kind}"):
+            damage(path)
+        with pytest.warns(UserWarning, match="damaged"):
+            assert reused(model, ids) == 0
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", UserWarning)
+            assert reused(model, ids) >= 383
+
+
+def test_a_file_under_anothers_name_is_a_miss(tmp_path):
+    model, ids = build("llama"), prompt(700)
+    with enable(model, reuse_ram=0, reuse_dir=tmp_path, **EXACT):
+        read(model, ids)
+        shutil.copyfile(*stored(tmp_path, "*.pages"))
+        with pytest.warns(UserWarning, match="another name"):
+            assert reused(model, ids) == 0
+
+
+def test_a_full_disk_or_a_deleted_folder_costs_no_answer(tmp_path, monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    model, (a, b) = build("llama"), documents(2)
+    with enable(model, reuse_dir=tmp_path / "new", **EXACT):
+        with monkeypatch.context() as patch, pytest.warns(UserWarning, match="No space"):
+            patch.setattr(os, "fsync", fail)
+            assert reused(model, a) == 0
+        assert stored(tmp_path / "new") == []
+        shutil.rmtree(tmp_path / "new")
+        assert reused(model, b) == 0
+        assert len(stored(tmp_path / "new", "*.prompt")) == 1
+
+
+def share(folder, barrier, seed):
+    torch.manual_seed(0)
+    model, texts = build("llama"), documents(4, 400)
+    with (
+        warnings.catch_warnings(),
+        enable(model, reuse_ram=0, reuse_dir=folder, reuse_disk="1200k", **EXACT),
+    ):
+        warnings.simplefilter("error", UserWarning)
+        barrier.wait(300)
+        torch.manual_seed(seed)
+        counts = [reused(model, joined(texts[i], prompt(9))) for i in torch.randint(4, (20,))]
+    assert max(counts) >= 400
+
+
+def test_two_processes_share_a_folder(tmp_path):
+    context = multiprocessing.get_context("spawn")
+    barrier = context.Barrier(2)
+    other = context.Process(target=share, args=(tmp_path, barrier, 1))
+    other.start()
+    try:
+        share(tmp_path, barrier, 2)
+    finally:
+        other.join(300)
+    assert other.exitcode == 0
+    assert sum(path.stat().st_size for path in stored(tmp_path)) <= 1200 * 1024
