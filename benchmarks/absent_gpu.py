@@ -4,7 +4,7 @@ import ctypes
 import os
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -71,3 +71,16 @@ def launching() -> Iterator[ctypes.CDLL]:
             setattr(driver, name, getattr(absent, name))
         activate(driver)
         yield library
+
+
+@contextmanager
+def watching(libcuda: ctypes.CDLL, on_launch: Callable[..., None]) -> Iterator[None]:
+    """Shows `on_launch` each launch's grid, and the addresses of its arguments."""
+    pointers = map(ctypes.POINTER, (ctypes.c_uint, ctypes.c_void_p))
+    callback = ctypes.CFUNCTYPE(None, *pointers)(on_launch)
+    hook = ctypes.c_void_p.in_dll(libcuda, "on_launch")
+    hook.value = ctypes.cast(callback, ctypes.c_void_p).value
+    try:
+        yield
+    finally:
+        hook.value = None

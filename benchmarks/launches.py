@@ -6,7 +6,6 @@ It needs a C compiler and no GPU. The driver's calls return at once, so a real o
 for each launch.
 """
 
-import ctypes
 import statistics
 import time
 
@@ -14,7 +13,7 @@ import torch
 
 from kvstream_torch import KVStream
 
-from .absent_gpu import launching
+from .absent_gpu import launching, watching
 
 HEADS, MEMBERS, HEAD_DIM = 8, 4, 128  # a layer of Llama-3.1-8B
 CONTEXT, STEPS = 16384, 3000
@@ -31,11 +30,8 @@ def main() -> None:
         stream(q, k, k)
 
         launches: list[None] = []
-        count = ctypes.CFUNCTYPE(None)(lambda: launches.append(None))
-        hook = ctypes.c_void_p.in_dll(libcuda, "on_launch")
-        hook.value = ctypes.cast(count, ctypes.c_void_p).value
-        stream(q, k, k)
-        hook.value = None
+        with watching(libcuda, lambda grid, arguments: launches.append(None)):
+            stream(q, k, k)
 
         times = []
         for _ in range(STEPS):

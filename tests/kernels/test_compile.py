@@ -7,7 +7,7 @@ import pytest
 from kvstream_torch.kernels.backend import Kernels
 from tests.helpers import output_of
 
-EVERY_KERNEL = {*Kernels.__annotations__, "merge"}
+EVERY_KERNEL = {*Kernels.__annotations__, "merge", "stage", "attend_pages"}
 SHARED_BYTES = {"sm_61": 48 * 1024, "gfx942": 64 * 1024, "gfx1100": 64 * 1024}
 
 
@@ -16,17 +16,18 @@ SHARED_BYTES = {"sm_61": 48 * 1024, "gfx942": 64 * 1024, "gfx1100": 64 * 1024}
 )
 def test_every_kernel_compiles(target):
     tuned = target in ("sm_80", "sm_90")
-    cases = ["default", "indices", *(["q4", "fp8"] if tuned else [])]
+    cases = ["default+", "indices", *(["q4", "fp8", "many-heads"] if tuned else [])]
     program = ("-m", "tests.programs.compile_kernels", target, *cases)
     report = json.loads(output_of(*program, env={"TRITON_INTERPRET": None}))
-    assert {name for kernels in report.values() for name in kernels} == EVERY_KERNEL
+    assert {name for kernels in report.values() for name in kernels} >= EVERY_KERNEL
     for case, kernels in report.items():
         for name, facts in kernels.items():
             assert facts["shared"] <= SHARED_BYTES.get(target, 99 * 1024), (case, name)
+            assert facts["binaries"] == 1, (case, name)
             assert not (tuned and facts["spilled"]), (case, name)
-        for name in ("fetch", "attend") if tuned else ():
+        for name in {"fetch", "attend"} & kernels.keys() if tuned else ():
             assert kernels[name]["wide_loads"], (case, name)
             assert case == "indices" or not kernels[name]["byte_loads"], (case, name)
     if tuned:
-        assert report["default"]["scan"]["tensor_cores"]
-        assert report["default"]["attend"]["tensor_cores"]
+        assert report["default+"]["scan"]["tensor_cores"]
+        assert report["default+"]["attend"]["tensor_cores"]

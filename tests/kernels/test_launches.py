@@ -1,12 +1,13 @@
 """What a decode step asks of the host."""
 
+import shutil
+
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
-from triton.runtime.interpreter import InterpretedFunction
-from triton.runtime.jit import JITFunction
 
-from tests.helpers import GPU, decode, filled, needs_gpu, part, random_qkv, same_bits
+from kvstream_torch.kernels.triton.launch import Entry
+from tests.helpers import decode, filled, needs_gpu, part, python, random_qkv, same_bits
 
 pytestmark = pytest.mark.gpu
 
@@ -43,10 +44,10 @@ def test_a_step_is_seven_fixed_launches_and_no_synchronisation(evict, monkeypatc
     stream(*inputs)
     launches = []
 
-    def record(kernel, *args, grid, warmup, **options):
-        launches.append((kernel.fn.__name__, grid, args, options))
+    def record(kernel, grid):
+        return lambda *args, **options: launches.append((kernel.name, grid, args, options))
 
-    monkeypatch.setattr(JITFunction if GPU else InterpretedFunction, "run", record)
+    monkeypatch.setattr(Entry, "__getitem__", record)
     steps = []
     for _ in range(100):  # past a seal
         with Calls() as calls:
@@ -71,6 +72,15 @@ def test_a_step_is_seven_fixed_launches_and_no_synchronisation(evict, monkeypatc
     order = ["_append", "_scan", "_select", "_resolve", "_fetch", "_attend", "_merge"]
     assert [launch[0] for launch in steps[0]] == order
     assert all(step == steps[0] for step in steps)
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_what_reaches_the_driver(tmp_path):
+    env = {"TRITON_INTERPRET": None, "TRITON_CACHE_DIR": str(tmp_path)}
+    cold, warm = (python("-m", "tests.programs.launch_kernel", env=env) for _ in range(2))
+    assert cold.returncode == warm.returncode == 0, cold.stderr + warm.stderr
+    assert cold.stderr.count("compiling GPU kernels") == 1
+    assert "compiling" not in warm.stderr
 
 
 @needs_gpu

@@ -40,20 +40,21 @@ def test_planted_faults_are_found(fault):
     ],
 )
 def test_no_kernel_races_or_leaves_its_buffers(options, poison):
-    """Two rows, one padded; a seal within a draft; evictions and overflows; a poisoned row."""
+    """Two rows, one padded; a prefill; a seal within a draft; evictions and overflows; a poisoned row."""
     qkv = random_qkv(337, batch=2, heads=1, members=3, dim=48)
+    qkv[1][1, :, 200:, 7] += 500  # the later groups are levelled
     for tensor in qkv:
         tensor[0, :, 100::117] = poison
     mask = torch.ones(2, 337, dtype=torch.bool)
     mask[1, :70] = mask[1, 335] = False
     with sanitized() as launches:
         stream = KVStream(1, 48, backend="triton", budget=256, resident=96, **options)
-        stream.append(*part(qkv[1:], 0, 334), mask[:, :334])
-        for start, end in ((334, 336), (336, 337)):
+        stream.append(*part(qkv[1:], 0, 294), mask[:, :294])
+        for start, end in ((294, 334), (334, 336), (336, 337)):
             indices = torch.randint(-1, end, (2, end - start, 12))
             own = {"indices": indices} if "selector" in options and not options["selector"] else {}
             out = stream(*part(qkv, start, end), mask=mask[:, start:end], **own)
             assert out[1].isfinite().all()
-    skipped = {"scan", "sketch"} if own else {"mark"}
+    skipped = {"scan", "sketch", "weigh_tiles"} if own else {"mark"}
     assert {launch.name[1:] for launch in launches} >= set(Kernels.__annotations__) - skipped
     assert stream.stats().overflows

@@ -1,6 +1,7 @@
 """Compiles every Triton kernel for one GPU, with the launchers' own arguments; prints JSON.
 
 Usage: python -m tests.programs.compile_kernels TARGET CASE...
+A case with "+" after its name includes prefill. A later case lists only kernels that are new.
 It is a program because compiled and interpreted kernels cannot share a process.
 """
 
@@ -23,6 +24,9 @@ CASES = {  # name: (dtype, head_dim, query heads per KV head, options)
     "q4": (torch.float16, 80, 3, {"format": "q4", "evict": "lrfu", "page": 4}),
     "fp8": (torch.float32, 64, 1, {"format": "fp8", "evict": "forecast", "selector": "minmax"}),
     "indices": (torch.bfloat16, 256, 8, {"format": "k8v4", "selector": None}),
+    "many-heads": (torch.bfloat16, 128, 16, {}),
+    "many-heads-fp32": (torch.float32, 128, 16, {}),
+    "many-heads-64": (torch.float16, 64, 16, {}),
     "fp16": (torch.float16, 96, 7, {"format": "fp16", "budget": None, "page": 64}),
     "bf16": (torch.float32, 128, 4, {"format": "bf16", "page": 32}),
     "wide": (torch.bfloat16, 256, 2, {}),
@@ -50,30 +54,39 @@ def describe(kernel):
     }
 
 
+def exercise(case, prefills):
+    """Calls of several lengths, strides and alignments, at several sizes of context."""
+    dtype, head_dim, members, options = CASES[case]
+    stream = KVStream(2, head_dim, backend="triton", **{"budget": 4096} | options)
+    for past, (offset, step) in ((8400, (0, 1)), (1025, (1, 2))):
+        stream.append(*torch.zeros(2, 1, 2, past, head_dim, dtype=dtype))
+        for tokens in (*prefills, 1, 3, 16):
+            wide = torch.zeros(1, 2 * members, tokens, step * head_dim, dtype=dtype)
+            q, extra = wide[..., offset::step], {}
+            if case == "indices":
+                extra = {"indices": torch.zeros(1, tokens, 16 + offset, dtype=torch.int32)}
+            if case == "q4":
+                mask = torch.ones(1, tokens + offset).bool()[:, offset:]
+                extra = {"softcap": 30.0, "sinks": torch.zeros(7)[offset:][:6], "mask": mask}
+            stream(q, q[:, :2], q[:, :2], **extra)
+
+
 def main(target, *cases):
     activate(CompilingDriver(target))
     run, report = JITFunction.run, {}
 
     def compile_only(self, *args, grid, warmup, **kwargs):
         kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
-        report[case][self.__name__.lstrip("_")] = describe(kernel)
+        report[case].setdefault(self.__name__.lstrip("_"), {})[kernel.hash] = kernel
         return kernel
 
     JITFunction.run = compile_only
     CompiledKernel.__getitem__ = lambda kernel, grid: lambda *args, stream: None
     for case in cases:
         report[case] = {}
-        dtype, head_dim, members, options = CASES[case]
-        stream = KVStream(2, head_dim, backend="triton", **options)
-        k = torch.zeros(1, 2, 200, head_dim, dtype=dtype)
-        stream.append(k, k)
-        extra = {}
-        if case == "indices":
-            extra = {"indices": torch.zeros(1, 1, 9, dtype=torch.int32)}
-        if case == "q4":
-            extra = {"softcap": 30.0, "sinks": torch.zeros(6), "mask": torch.ones(1, 1).bool()}
-        q = torch.zeros(1, 2 * members, 1, head_dim, dtype=dtype)
-        stream(q, k[:, :, :1], k[:, :, :1], **extra)
+        exercise(case.rstrip("+"), (48, 129) if case.endswith("+") else ())
+        for name, binaries in report[case].items():
+            report[case][name] = describe([*binaries.values()][-1]) | {"binaries": len(binaries)}
     print(json.dumps(report))
 
 
