@@ -21,7 +21,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._base.options import Options
 from .._hf.states import copied, pack, unpack
 from .._saving.archive import Archive, DamagedError, Entry, open_archive, write_archive
 from .._saving.snapshot import restore, snapshot
@@ -121,9 +120,11 @@ def read_prompt(path: Path) -> Stored:
         return Stored(scope, tokens, stops, path, list(map(str, description["segments"])), states)
 
 
-def load(stored: Stored, stop: int, options: Options, devices: dict[int, torch.device]) -> Held:
-    """All its streams, and the one checkpoint at `stop`."""
-    folder, streams, checkpoints = stored.path.parent, {}, {}
+def load(
+    stored: Stored, stop: int, streams: dict[int, KVStream], devices: dict[int, torch.device]
+) -> Held:
+    """Fills the unused `streams` whole, and reads the one checkpoint at `stop`."""
+    folder, checkpoints = stored.path.parent, {}
     for name in stored.segments:  # one by one, so that the blame falls on the right file
         with _opened(folder / name):
             pass
@@ -132,9 +133,9 @@ def load(stored: Stored, stop: int, options: Options, devices: dict[int, torch.d
             stack.enter_context(open_archive(folder / n, verify=False)) for n in stored.segments
         ]
         archive.file = _Joined([*(part.file for part in parts), archive.file])
-        for key, state in archive.description["streams"].items():
-            stream = streams[int(key)] = KVStream(1, 1, **asdict(options))
-            restore(stream, archive, f"layers.{key}.stream", state, devices[int(key)])
+        for index, stream in streams.items():
+            state = archive.description["streams"][str(index)]
+            restore(stream, archive, f"layers.{index}.stream", state, devices[index])
             if stream.length != len(stored.tokens):
                 raise DamagedError("its layers differ in length")
     if stored.stops is not None:

@@ -1,6 +1,7 @@
 """All that has been read: both tiers, and the way into and out of a cache."""
 
 from collections import defaultdict
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,8 @@ class Library:
             self.disk.clear()
 
     def _load(self, stored: files.Stored, stop: int) -> Held:
-        return files.load(stored, stop, self._options, self._devices())
+        streams = StreamingCache(self._model, **asdict(self._options)).streams
+        return files.load(stored, stop, streams, self._devices())
 
     def _devices(self) -> dict[int, torch.device]:
         return defaultdict(lambda: self._model.device, layer_devices(self._model))

@@ -168,6 +168,5 @@ def test_a_loaded_cache_is_remembered_and_a_given_one_is_refilled(tmp_path):
         with switch.request(cache=cache) as made:
             assert reused(model, ids) == made.reused == 150
         assert cache.get_seq_length() == 202
-    with enable(build("llama", seed=1), **EXACT) as switch:
-        with pytest.raises(ValueError, match="another model"):
-            switch.remember(cache)
+    with pytest.raises(ValueError, match="another model"):
+        enable(build("llama", seed=1), **EXACT).remember(cache)

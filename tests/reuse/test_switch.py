@@ -128,7 +128,8 @@ def test_disabling_copying_and_pickling_give_the_plain_model():
         expected = model.generate(ids, **settings(ids)).sequences
         with pytest.raises(ValueError, match="already enabled"):
             enable(model)
-        assert b"kvstream" not in (pickled := pickle.dumps(model))
+        pickled = pickle.dumps(model)
+        assert b"kvstream" not in pickled
         for other in (copy.deepcopy(model), pickle.loads(pickled)):
             assert other.generate.__self__ is other
             assert torch.equal(other.generate(ids, **settings(ids)).sequences, expected)
