@@ -51,6 +51,7 @@ class Engine:
         # Cells that prefill's queries attended to, and those queries.
         self.prefill_tally = torch.zeros(2, dtype=torch.int64, device=store.device)
         self._earlier_window: Tensor | None = None  # before the last stepwise prefill
+        self._step_heads: tuple[int, int] | None = None  # of a KV head's queries, and of indices
 
     @classmethod
     def empty(
@@ -68,7 +69,9 @@ class Engine:
         return self.store.sequences.length
 
     def attend(self, job: Job) -> None:
-        if (tokens := job.kv[0].shape[2]) <= MAX_QUERIES:
+        if (tokens := job.kv[0].shape[2]) > 1:
+            self.store.journal.run(self._expect_steps, job)
+        if tokens <= MAX_QUERIES:
             self.store.journal.run(self._step, job)
         elif is_stepwise(self.options, self.length - (tokens if job.reader else 0), tokens):
             self._change(self._prefill_stepwise, job)
@@ -182,10 +185,27 @@ class Engine:
         self.selector.forget(fewer, more)
 
     def _reserve(self, positions: int, recapture: bool) -> None:
-        self.store.journal.keep_attributes(self, self.store)
+        self.store.journal.keep_attributes(self, self.store, self.selector)
         self.captured &= not recapture
         self.store.reserved = max(self.store.reserved, positions)
         self._grow(positions)
+        self._provide_scratch()
+
+    def _expect_steps(self, job: Job) -> None:
+        """A prompt shows the shape of the steps that will follow it."""
+        selector, indices = self.selector, job.indices
+        marked = indices.shape[1] if indices is not None and indices.dim() == 4 else 1
+        self._step_heads = job.query.q.shape[1] // job.kv[0].shape[1], marked
+        while job.reader >= len(selector.histories):
+            selector.histories = [*selector.histories, torch.zeros_like(selector.histories[0])]
+        self._provide_scratch()
+
+    def _provide_scratch(self) -> None:
+        """After `reserve` and a prompt, no step allocates anything that outlives it. The CUDA
+        graphs of torch.compile require that even of their first, uncaptured run."""
+        if self._step_heads and self.store.reserved and not self.captured:
+            members, marked = self._step_heads
+            self.selector.buffers(members, 1, marked)
 
     @property
     def _fitted(self) -> bool:

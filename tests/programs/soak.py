@@ -3,6 +3,7 @@
 Usage: python -m tests.programs.soak [OPERATIONS] [SEED]
 
 A second cache with another pool and policy gets the same operations, and must give the same bits.
+The seed also picks the prefill mode: 0 is sparse, 1 dense and 2 stepwise.
 """
 
 import copy
@@ -16,6 +17,7 @@ from pathlib import Path
 import torch
 
 from kvstream_torch import StreamingCache
+from kvstream_torch._base.options import PREFILLS
 from tests.helpers import dense_attention, random_qkv, relative_error, same_bits
 from tests.hf.models import build
 
@@ -27,6 +29,8 @@ WEIGHTS = {
     "crop": 8,
     "reorder": 10,
     "copy": 4,
+    "fork": 2,
+    "reserve": 1,
     "switch": 4,
     "save_and_load": 2,
     "reset": 0.5,
@@ -44,9 +48,9 @@ class Soak:
         torch.manual_seed(seed)
         self.rng, self.path = random.Random(seed), Path(folder) / "cache"
         self.model = build("llama", num_hidden_layers=1)
-        self.caches = [
-            StreamingCache(self.model, format="fp16", budget=BUDGET, **p) for p in POOLS[:2]
-        ]
+        self.mode = PREFILLS[seed % len(PREFILLS)]
+        options = {"format": "fp16", "budget": BUDGET, "prefill": self.mode}
+        self.caches = [StreamingCache(self.model, **options, **pool) for pool in POOLS[:2]]
         self.parked = None
         self.reset()
 
@@ -76,7 +80,8 @@ class Soak:
             selected = (page[:, None, :, None] == pages[0][:, :, None]).any(-1)
             visible &= (selected | ~sealed[:, None]).repeat_interleave(2, 1)[:, :, None]
             assert visible.sum(-1).max() <= BUDGET
-        if (count == 1 or count > 16 or cells.max() <= BUDGET) and mask.any():
+        dense = cells.max() <= BUDGET or (count > 16 and self.mode == "dense")
+        if (count == 1 or dense) and mask.any():
             assert relative_error(out, dense_attention(q, *self.kv.unbind(1), visible)) < 0.002
 
     def decode(self):
@@ -109,6 +114,13 @@ class Soak:
 
     def copy(self):
         self.parked = copy.deepcopy(self.caches), self.kv, self.mask
+
+    def fork(self):
+        for stream in self.streams:
+            stream._take(stream._fork())
+
+    def reserve(self):
+        self.rng.choice(self.streams).reserve(self.rng.randint(0, LONGEST))
 
     def switch(self):
         if self.parked:

@@ -78,6 +78,18 @@ def test_an_unpickled_stream_is_not_taken_for_its_original(compiler):
     assert (original.length, twin.length) == (0, 3)
 
 
+@pytest.mark.parametrize("prompt", [5, 400])
+@pytest.mark.parametrize("reserve_first", [True, False])
+def test_after_a_reserve_and_a_prompt_a_step_keeps_nothing_new(prompt, reserve_first):
+    qkv, stream = random_qkv(500), KVStream(2, 32, **SPARSE)
+    stream.reserve(500 * reserve_first)
+    stream(*part(qkv, 0, prompt))
+    stream.reserve(500 * (not reserve_first))
+    before = addresses(stream), stream.stats().device_bytes
+    decode(stream, qkv)
+    assert (addresses(stream), stream.stats().device_bytes) == before
+
+
 def addresses(stream):
     engine = stream._engine
     held = [*vars(engine.store).values(), *vars(engine.pool).values(), *engine.selector.histories]

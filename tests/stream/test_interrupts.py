@@ -82,7 +82,7 @@ def cut_and_swap(stream):
 
 OPERATIONS = {
     "step": (hooked_step, {}),
-    "prefill": (attend(60), {"prefill": "dense"}),
+    "prefill": (attend(60), {"prefill": "sparse"}),
     "stepwise": (attend(17), {"prefill": "stepwise"}),
     "append": (lambda stream: stream.append(*part(QKV, 0, 300)[1:], REAL[:, :300]), {}),
     "reserve": (lambda stream: stream.reserve(1000), {}),
