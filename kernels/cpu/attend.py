@@ -163,6 +163,7 @@ def _source(
     layout: Layout, table: Array, pages: _Pages, row: int, head: int, token: int, addresses: Array
 ) -> _Source:
     """A page's address is that of its slot, or else its own in RAM."""
+    keep_loops_rolled()
     numbers = pages.chosen[row, head, token, : pages.chosen_counts[row, head, token]]
     slots, slot_of = np.int64(pages.data[row, head].ctypes.data), pages.slot_of[row, head]
     address = slots
@@ -188,6 +189,7 @@ def _add_window(
     tile: _Tile,
     softmax: Softmax,
 ) -> None:
+    keep_loops_rolled()
     _, _, visible, row, head = source
     end = query_cells(cells, row, token, tokens)
     groups, filled = sealed_groups(end), 0
@@ -242,6 +244,7 @@ def _add_in_place(
     layout: Layout, page: int, first: int, softcap: float, tile: _Tile, softmax: Softmax
 ) -> bool:
     """Adds 16 int8 cells of a page, unless their keys are levelled."""
+    keep_loops_rolled()
     scales, rows = page + 2 * first * layout.key_scales, page + first * layout.width
     if read_scales(scales + layout.key_scales_at, tile.key_scales):
         return False
@@ -255,6 +258,7 @@ def _add_in_place(
 @borrowing
 def _flush(tile: _Tile, count: int, softcap: float, softmax: Softmax) -> int:
     """Returns 0, the number of cells left in the tile."""
+    keep_loops_rolled()
     add_tile(softmax, tile.keys, None, tile.values, None, count, softcap)
     return 0
 
@@ -264,6 +268,7 @@ def _merge(
     layout: Layout, counts: Array, sinks: Array, partials: Array, out: int, codec: int
 ) -> None:
     """`out` is the address of [B, T, H * G, head_dim], in that codec."""
+    keep_loops_rolled()
     batch, heads, tokens, _, members, _ = partials.shape
     width = layout.width
     sums = np.empty(width, np.float32)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..layout import SCALE_BLOCK
 from .compile import inline
 from .simd import (
     LANES,
@@ -18,6 +19,7 @@ from .simd import (
     halves,
     has_feature,
     item,
+    keep_loops_rolled,
     load,
     loader,
     multiply_add,
@@ -35,6 +37,7 @@ def key_logits(
     q: Array, head: int, keys: Array, count: int, logits: Array, first: int, scales: Array = None
 ) -> None:
     """logits[head + i, first + cell] = q[head + i] . keys[cell], and 0 from cell `count` on."""
+    keep_loops_rolled()
     a = b = c = d = zeros()
     for cell in range(0, LANES, 4):
         w = x = y = z = zeros()
@@ -52,14 +55,30 @@ def key_logits(
 @inline
 def _quarter_sums(q: Array, head: int, keys: Array, scales: Array, cell: int, count: int) -> Vec:
     """Four lanes for each head, which add up to its logit."""
-    a = b = c = d = zeros()
-    for at in range(0, keys.shape[1] if cell < count else 0, LANES):
-        key = _scaled(load(keys, (cell, at)), scales, cell, at)
-        a = multiply_add(key, load(q, (head, at)), a)
-        b = multiply_add(key, load(q, (head + 1, at)), b)
-        c = multiply_add(key, load(q, (head + 2, at)), c)
-        d = multiply_add(key, load(q, (head + 3, at)), d)
+    keep_loops_rolled()
+    sums, width = (zeros(), zeros(), zeros(), zeros()), keys.shape[1] if cell < count else 0
+    for at in range(0, width & -SCALE_BLOCK, SCALE_BLOCK):
+        sums = _add_products(q, head, keys, scales, cell, at, 0, sums)
+        sums = _add_products(q, head, keys, scales, cell, at, LANES, sums)
+        sums = _add_products(q, head, keys, scales, cell, at, 2 * LANES, sums)
+        sums = _add_products(q, head, keys, scales, cell, at, 3 * LANES, sums)
+    for at in range(width & -SCALE_BLOCK, width, LANES):
+        sums = _add_products(q, head, keys, scales, cell, at, 0, sums)
+    a, b, c, d = sums
     return add(*halves(add(*halves(a, b, 8)), add(*halves(c, d, 8)), 4))
+
+
+@inline
+def _add_products(
+    q: Array, head: int, keys: Array, scales: Array, cell: int, at: int, offset: int, sums: Any
+) -> Any:
+    key = _scaled(load(keys, (cell, at + offset)), scales, cell, at)
+    return (
+        multiply_add(key, load(q, (head, at + offset)), sums[0]),
+        multiply_add(key, load(q, (head + 1, at + offset)), sums[1]),
+        multiply_add(key, load(q, (head + 2, at + offset)), sums[2]),
+        multiply_add(key, load(q, (head + 3, at + offset)), sums[3]),
+    )
 
 
 @inline
@@ -80,6 +99,7 @@ def add_values(
     scales: Array = None,
 ) -> None:
     """sums[head + i] = sums[head + i] * shrink[i] + weights[head + i] @ values"""
+    keep_loops_rolled()
     width = values.shape[1]
     for at in range(0, width & -_WIDE, _WIDE):
         _add_wide(weights, head, values, scales, count, shrink, sums, at)
@@ -101,6 +121,7 @@ def _channel_adder(channels: int) -> Any:
         sums: Array,
         at: int,
     ) -> None:
+        keep_loops_rolled()
         a, b = take(sums, (head, at)) * shrink[0], take(sums, (head + 1, at)) * shrink[1]
         c, d = take(sums, (head + 2, at)) * shrink[2], take(sums, (head + 3, at)) * shrink[3]
         for cell in range(count):

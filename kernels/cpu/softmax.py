@@ -7,7 +7,19 @@ import numpy as np
 from .cells import HEAD_BLOCK
 from .compile import helper, inline
 from .dot import add_values, key_logits
-from .simd import LANES, Vec, at_least, halves, item, larger, load, store, total, where
+from .simd import (
+    LANES,
+    Vec,
+    at_least,
+    halves,
+    item,
+    keep_loops_rolled,
+    larger,
+    load,
+    store,
+    total,
+    where,
+)
 from .vector_math import LOWEST, Array, aligned_zeros, capped, exp2, first_lanes, zeros
 
 
@@ -32,6 +44,7 @@ def new_softmax(members: int, width: int) -> Softmax:
 
 @inline
 def restart(softmax: Softmax) -> None:
+    keep_loops_rolled()
     for head in range(len(softmax.sums)):
         for at in range(0, softmax.sums.shape[1], LANES):
             store(softmax.sums, (head, at), zeros())
@@ -42,6 +55,7 @@ def restart(softmax: Softmax) -> None:
 @inline
 def write_partials(softmax: Softmax, partials: Array) -> None:
     """`partials` is [members, width + 2]."""
+    keep_loops_rolled()
     width = softmax.sums.shape[1]
     for member in range(len(partials)):
         for at in range(0, width, LANES):
@@ -60,6 +74,7 @@ def add_tile(
     count: int,
     softcap: float,
 ) -> None:
+    keep_loops_rolled()
     q, weights, sums, _, _, shrink = softmax
     for head in range(0, len(q) if count else 0, HEAD_BLOCK):
         key_logits(q, head, keys, count, weights, 0, key_scales)
