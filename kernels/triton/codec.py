@@ -142,7 +142,7 @@ def _scaled(x: tl.tensor, CODEC: tl.constexpr) -> tl.tuple:
     scale = to_half(tl.div_rn(peak, tl.full(peak.shape, LIMIT, tl.float32)))
     scaled = clamp(_divide(x, scale), LIMIT)
     codes = rounded(scaled).to(tl.int32) if CODEC == INT8 else _e4m3(scaled)
-    return codes, scale.to(tl.int16, bitcast=True)
+    return codes, scale.to(tl.int16, bitcast=True) & 0x7FFF  # a NaN must not set the sign
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from kvstream_torch import KVStream
 from kvstream_torch.kernels.layout import FIRST, GROUP, make_layout
 from kvstream_torch.kernels.reference.codec import decode_pages, encode_groups
 from tests.helpers import (
@@ -59,6 +60,17 @@ def test_ordinary_keys_are_not_levelled_for_one_odd_cell(format, odd_cell):
     assert not is_levelled(layout, pages).any()
     keys = decode_pages(layout, pages[:, 1], torch.full_like(headers, 255))[0]
     assert relative_error(keys, kv[0, :, 16:32]) < 0.03
+
+
+@pytest.mark.parametrize("options", [{}, {"selector": "minmax"}, {"budget": None}])
+def test_levelled_keys_survive_saving_rollback_and_prefill(options, tmp_path):
+    q, k, v = qkv = random_qkv(700, dim=80)
+    k += 100 * torch.randn(80)
+    filled(qkv, 650, budget=1024).save(tmp_path / "stream")
+    stream = KVStream.load(tmp_path / "stream", **options)
+    stream.truncate(300)  # refills the window from pages
+    out = decode(stream, qkv, [1, 390, 9])
+    assert relative_error(out, dense_attention(q[:, :, 300:], k, v)) < 0.02
 
 
 def test_the_header_takes_no_room_beside_the_default_sketch():

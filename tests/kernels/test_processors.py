@@ -52,6 +52,25 @@ floats = np.concatenate([exact, ties, np.nextafter(ties, 0), np.nextafter(ties, 
 check(half_bits, floats, floats.astype(np.float16), np.uint16)
 """
 
+TILES = """
+import numba
+import numpy as np
+from kvstream_torch.kernels.cpu.dot import add_values, key_logits
+
+@numba.njit
+def products(q, codes, scales, logits, sums):
+    key_logits(q, 0, codes, 13, logits, 0, scales)
+    add_values(logits, 0, codes, 13, scales[:4, 0].copy(), sums, scales)
+
+rng = np.random.default_rng(0)
+q, scales = rng.random((4, 80), np.float32), rng.random((16, 2), np.float32)
+codes = rng.integers(0, 128, (16, 80), np.int8)
+products(q, codes, scales, logits := np.ones((4, 16), np.float32), sums := q.copy())
+rows = codes * scales.repeat(64, 1)[:, :80] * (np.arange(16) < 13)[:, None]
+assert np.allclose(logits, q @ rows.T)
+assert np.allclose(sums, q * scales[:4, :1] + logits @ rows)
+"""
+
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 
 
@@ -71,6 +90,10 @@ def test_the_widest_integer_products_are_used(processor, features, register):
 
 def test_the_portable_products_are_right():
     assert not any("vpmaddubsw" in line for line in run_as("x86-64", "+sse2", PRODUCTS, "run"))
+
+
+def test_a_tiles_products_on_narrow_vectors():
+    run_as("x86-64", "+sse2", TILES)
 
 
 def test_fp16_converts_exactly_without_f16c():
