@@ -37,7 +37,7 @@ class Stamp:
 
     def __init__(self, model: Any) -> None:
         self.names: list[str] = []  # of the tensors in use
-        self.unused: list[str] = []  # name prefixes of adapters that are off
+        self.unused: set[str] = set()  # name prefixes of adapters that are off
         self.adapters: list[Any] = []  # each adapted layer's scales
         self.modules: list[Any] = []  # kinds of activation and the like, and constants such as eps
         self.frequencies: list[Tensor] = []
@@ -65,7 +65,7 @@ class Stamp:
             is_empty = isinstance(child, torch.nn.ModuleDict | torch.nn.ParameterDict) and not child
             if child is None or is_empty or isinstance(child, _TRAINING_ONLY):
                 continue
-            if path not in self.unused[-64:]:
+            if path not in self.unused:
                 self._visit(child, path, tensors)
 
     def _note_adapters(self, layer: Any, prefix: str) -> None:
@@ -73,7 +73,7 @@ class Stamp:
         active = [] if layer.disable_adapters else list(layer.active_adapters)
         for holder, child in layer.named_children():
             names = child.keys() if hasattr(child, "keys") else ()
-            self.unused += [f"{prefix}{holder}.{name}." for name in names if name not in active]
+            self.unused |= {f"{prefix}{holder}.{name}." for name in names if name not in active}
         scales = getattr(layer, "scaling", None)
         if isinstance(scales, dict):
             self.adapters += [float(scales[name]) for name in active if name in scales]

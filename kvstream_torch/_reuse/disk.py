@@ -35,14 +35,14 @@ class DiskTier:
         self._index: dict[str, tuple[tuple[int, ...], Stored]] = {}  # with each file's signature
         self._seen: dict[str, os.stat_result] = {}  # the files when `_prompts` last looked
         try:
-            self._make_folder()
+            with self._lock():
+                check_writable(self.folder / "lock")
+                self._evict(self._prompts())
         except OSError as error:
+            cause = error.strerror or error
             raise ValueError(
-                f"cannot use {folder} as reuse_dir: {error.strerror}; name a folder of your own"
+                f"cannot use {folder} as reuse_dir: {cause}; name a folder of your own"
             ) from None
-        check_writable(self.folder / "lock")
-        with self._attempt("make room"), self._lock():
-            self._evict(self._prompts())
 
     @property
     def bytes(self) -> int:
@@ -154,12 +154,10 @@ class DiskTier:
                         found[entry.name] = entry.stat()
         return found
 
-    def _make_folder(self) -> None:
+    def _lock(self) -> FileLock:
+        """Makes the folder too, since someone may have deleted it."""
         self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.folder.mkdir(mode=0o700, exist_ok=True)
-
-    def _lock(self) -> FileLock:
-        self._make_folder()  # someone may have deleted it
         return FileLock(self.folder / "lock", timeout=_PATIENCE, mode=0o600)
 
     @contextmanager

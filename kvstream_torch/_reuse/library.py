@@ -1,5 +1,6 @@
 """All that has been read: both tiers, and the way into and out of a cache."""
 
+import warnings
 from collections import defaultdict
 from dataclasses import asdict
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from .._base.options import Options
 from .._hf.cache import StreamingCache
 from .._hf.saved import layer_devices
-from .._hf.states import is_stateless, present_state, set_state
+from .._hf.states import is_stateless, present_state, set_state, state_names
 from . import files
 from .disk import DiskTier
 from .prefix import Checkpoint, Held, Match, matches
@@ -21,6 +22,7 @@ from .scope import Scope
 class Library:
     def __init__(self, model: Any, options: Options, ram: RamTier, disk: DiskTier | None) -> None:
         self._model, self._options, self.ram, self.disk = model, options, ram, disk
+        self._device = model.device
 
     @property
     def keeps(self) -> bool:
@@ -28,6 +30,9 @@ class Library:
 
     def find(self, scope: Scope, tokens: np.ndarray) -> tuple[Match[Held] | None, int]:
         """The prefix that serves the most of these tokens, and the most that any one shares."""
+        if self._device != self._model.device:  # the model has moved, and streams cannot follow
+            self.ram.clear()
+            self._device = self._model.device
         found = matches(self.ram.prefixes, scope, tokens)
         best = found[0] if found and found[0].reach else None
         shared = max((match.shared for match in found), default=0)
@@ -78,6 +83,18 @@ class Library:
 
     def _devices(self) -> dict[int, torch.device]:
         return defaultdict(lambda: self._model.device, layer_devices(self._model))
+
+
+def check_reusable(cache: StreamingCache) -> None:
+    """Refuses a kind of layer whose state is not known."""
+    for layer in cache.layers:
+        state_names(layer)
+    if not (cache._attending and cache._holds_all_state):
+        warnings.warn(
+            "this model's prompts cannot be reused: it keeps state outside its cache, or has no "
+            "attention layer; pass reuse_ram=0 and no reuse_dir",
+            stacklevel=3,
+        )
 
 
 def needs_checkpoints(cache: StreamingCache) -> bool:

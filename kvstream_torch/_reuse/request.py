@@ -4,6 +4,7 @@
 forward call is then cut down to the prompt's last chunk, once the cache holds what comes before.
 """
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -111,8 +112,11 @@ class Reader(StoppingCriteria):
     def keep(self) -> None:
         """Adds what has been read to the library, however the request ended."""
         scope, self._scope = self._scope, None
-        if scope:
-            self._library.keep(self._cache, scope, self._checkpoints)
+        try:
+            if scope:
+                self._library.keep(self._cache, scope, self._checkpoints)
+        except (MemoryError, torch.OutOfMemoryError) as error:  # the answer is worth more
+            warnings.warn(f"this prompt is not kept: {error}; lower reuse_ram", stacklevel=2)
 
     def _resume(self, scope: Scope, stamp: Stamp, tokens: np.ndarray) -> set[int]:
         """Fills the cache. Returns the lengths at which to take checkpoints."""

@@ -49,6 +49,9 @@ class Scopes:
         self._known.appendleft((stamp, identity))
         return identity
 
+    def clear(self) -> None:
+        self._known.clear()
+
     def of(self, stamp: Stamp, regime: str, token_types: bool = False) -> Scope:
         device = self._model.device.type
         casting = device != "meta" and torch.is_autocast_enabled(device)

@@ -17,7 +17,7 @@ from .._hf.rotary import regime
 from .._stream.stats import Stats
 from .disk import DiskTier
 from .generate import Generate, prompt_length, setting, with_a_cache
-from .library import Library, needs_checkpoints
+from .library import Library, check_reusable, needs_checkpoints
 from .ram import RamTier
 from .request import Reader, Request
 from .scope import Scopes
@@ -58,9 +58,11 @@ def enable(
         raise ValueError(
             "this model is already enabled; call model.generate.switch.disable() first"
         )
+    if reuse_dir is not None and (getattr(model, "tp_size", None) or 1) > 1:
+        raise ValueError("tensor-parallel ranks could resume at unequal lengths; omit reuse_dir")
     trial = StreamingCache(model, **options)  # refuses a model or an option now, not in a request
     if ram.limit or reuse_dir is not None:
-        needs_checkpoints(trial)
+        check_reusable(trial)
     disk = None if reuse_dir is None else DiskTier(reuse_dir, limit)
     return Switch(model, trial._options, Library(model, trial._options, ram, disk), size)
 
@@ -85,8 +87,9 @@ class Switch:
         )
 
     def clear(self) -> None:
-        """Forgets every prompt, in RAM and in `reuse_dir`."""
+        """Forgets every prompt, in RAM and in `reuse_dir`. The weights will be read anew too."""
         with self._lock:
+            self._scopes.clear()
             self._library.clear()
 
     def disable(self) -> None:

@@ -6,7 +6,7 @@ import torch
 from kvstream_torch import StreamingCache, enable
 from kvstream_torch._hf.feeding import feed
 from kvstream_torch._reuse import prefix, request
-from tests.hf.models import build, prompt
+from tests.hf.models import build, gemma3, prompt, qwen_vl
 from tests.reuse.asking import EXACT, ask, counting, joined, reused, settings
 
 STATEFUL = ["gemma3_text", "gemma4_text", "qwen3_5_text", "lfm2", "qwen4_text"]
@@ -126,6 +126,26 @@ def test_what_ids_do_not_determine_is_neither_matched_nor_kept():
                 assert made.reused == 0
             before = switch.stats().ram_bytes
             assert reused(model, ids) == (99 if before else 0)
+
+
+@pytest.mark.parametrize("make", [gemma3, qwen_vl])
+def test_images_behind_the_same_ids_are_read_afresh_and_text_resumes(make):
+    model, text = make(), prompt(100) % 80 + 2
+    ids = text.clone()
+    ids[0, 19], ids[0, 20:36], ids[0, 36] = 92, 90, 93
+    marks = "token_type_ids" if make is gemma3 else "mm_token_type_ids"
+
+    def image():
+        if make is gemma3:
+            return {"pixel_values": torch.randn(1, 3, 32, 32)}
+        return {"pixel_values": torch.randn(64, 96), "image_grid_thw": torch.tensor([[1, 8, 8]])}
+
+    with enable(model, chunk=32, **EXACT) as switch:
+        ask(model, text, **{marks: torch.zeros_like(text)})
+        for _ in range(2):
+            ask(model, ids, **image(), **{marks: (ids == 90).long()})
+        assert switch.stats().reused_tokens == 0
+        assert reused(model, text, **{marks: torch.zeros_like(text)}) > 80
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
