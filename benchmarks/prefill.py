@@ -22,6 +22,7 @@ from kvstream_torch._base.options import PREFILLS, Options, parse_size
 from kvstream_torch._measure.bench.attention import RandomLayer
 from kvstream_torch._measure.bench.entrants import changed
 from kvstream_torch._measure.bench.timing import take_turns
+from kvstream_torch._measure.cells import decoded_cells
 from kvstream_torch._measure.hardware import choose_device, choose_dtype, describe
 from kvstream_torch._measure.peak import Peak
 
@@ -74,13 +75,15 @@ def past_decoding(layer: RandomLayer, options: Options, past: int, turns: int) -
     """A call of 17 tokens is prefill, and one of 16 is decoding."""
     print(f"{layer}, 17 tokens against 16 after {past:,}")
     for label, own in variants(options).items():
-        stream = layer.stream(own, past, 17)
+        stream = layer.stream(own, past, 18)
+        stream(*layer.qkv(1))
+        cells = decoded_cells([stream], 1)
         # Fresh queries, or the pool would hold all that decoding reads.
         calls = {n: [repeatable(stream, *layer.qkv(n)) for _ in range(turns + 1)] for n in (16, 17)}
         steps = {str(n): lambda n=n, calls=calls: calls[n].pop()() for n in calls}
         ms = medians(steps, turns, layer.device)
         times = f"{ms['17']:,.1f} ms against {ms['16']:,.1f}, {ms['17'] / ms['16']:.2f} times"
-        print(f"  {label}: {times}; {stream._prefill_cells:,.0f} cells a query of the 17")
+        print(f"  {label}: {times}; {cells:,.0f} cells for a query alone")
 
 
 def extra_memory(layer: RandomLayer, options: Options, past: int, turns: int) -> None:

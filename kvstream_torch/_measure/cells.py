@@ -19,5 +19,5 @@ def decoded_cells(streams: Collection[KVStream], steps: int) -> float | None:
 
 def prefilled_cells(streams: Collection[KVStream]) -> float | None:
     """The same for the queries of every prefill call so far."""
-    means = [m for stream in streams if (m := getattr(stream, "_prefill_cells", None)) is not None]
+    means = [mean for stream in streams if (mean := stream._prefill_cells) is not None]
     return sum(means) / len(means) if means else None

@@ -13,6 +13,9 @@ from torch import Tensor
 
 from .._base.options import Options
 from .._hf.cache import StreamingCache
+from .._hf.layers import widened
+from .._hf.saved import layer_devices
+from .._hf.states import set_state, whole_state
 from .._stream.stats import Stats
 from ..kernels.layout import MAX_QUERIES
 from .asking import ask, guess_in_turn
@@ -138,14 +141,15 @@ class _Comparison:
     def _from_dense(self, options: Options) -> Feeder:
         """What a dense prefill in one call would leave, since that call reads no stored page."""
         cache = StreamingCache(self.model, **asdict(options))
-        streams = cache.streams
-        for index, layer in enumerate(Feeder(self.model, self.dense.cache).fork().cache.layers):
-            if index not in streams:
-                cache.layers[index] = layer
-                continue
-            streams[index]._adopt_shape(layer.keys.shape[1], layer.keys.shape[3])
-            streams[index].append(layer.keys, layer.values)
-            vars(cache.layers[index]).update(vars(layer), keys=None, values=None)
+        streams, devices = cache.streams, layer_devices(self.model)
+        for index, (layer, own) in enumerate(
+            zip(self.dense.cache.layers, cache.layers, strict=True)
+        ):
+            device = devices.get(index, self.model.device)
+            set_state(own, whole_state(layer), len(self.dense.prompt), device)
+            if index in streams and layer.keys is not None:
+                streams[index]._adopt_shape(layer.keys.shape[1], layer.keys.shape[3])
+                streams[index].append(layer.keys, widened(layer.values, layer.keys))
         return Feeder(self.model, cache)
 
 

@@ -127,9 +127,9 @@ def _values(rng: Random) -> _Script:
     ]
     questions = []
     for index, ship in enumerate(ships):
-        first, second, third = rng.sample(numbers[index :: len(ships)], 3)
-        question = f"The ship {ship} carries crate {first}, crate {second} and which other crate?"
-        questions.append(_asking(question, f"The ship {ship} carries crate", third))
+        first, second, third = numbers[index :: len(ships)]
+        opening = f"The ship {ship} carries crate {first}, crate {second} and crate"
+        questions.append(_asking(f"Which three crates does the ship {ship} carry?", opening, third))
     return _Script(facts, questions)
 
 

@@ -33,7 +33,7 @@ def true_kl(model, ids, sizes, scored, **options):
     return float(torch.nn.functional.kl_div(ours, dense, log_target=True, reduction="batchmean"))
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma4_text", "qwen3_5_text", "qwen4_text"])
+@pytest.mark.parametrize("family", ["llama", "gemma4_text", "qwen3_5_text", "qwen4_text", "lfm2"])
 @pytest.mark.parametrize("prefill", ["dense", "sparse"])
 def test_the_loss_is_that_of_a_real_prefill(family, prefill):
     model, ids = tiny(family), prompt(409)
@@ -132,7 +132,8 @@ def test_every_answer_follows_from_the_planted_text():
     for question, answer in asked["keys"] + asked["needles"]:
         assert following(question) == [answer]
     for question, answer in asked["values"]:
-        assert [value for value in following(question) if value not in question] == [answer]
+        values = following(question.split("Answer: ")[1].split(" crate")[0] + " crate")
+        assert values == [*re.findall(r" \d+", question), answer]
     for question, answer in asked["counting"]:
         assert (following(question).count(answer), len(following(question))) == (3, 4)
     for question, answer in asked["chain"]:

@@ -48,7 +48,8 @@ class Contender:
 class Subject(Protocol):
     """What takes a step: a model, or one layer's attention."""
 
-    device: torch.device
+    @property
+    def device(self) -> torch.device: ...
 
     def contender(self, entrant: Entrant, context: int, steps: int) -> Contender:
         """A cache that holds `context` tokens, and can take `steps` more."""
