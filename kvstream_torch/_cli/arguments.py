@@ -21,6 +21,8 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, add_flags, summary in (
         ("generate", running.generate, "answer a prompt through the streaming cache"),
+        ("serve", running.serve, "answer OpenAI-style requests over HTTP"),
+        ("plan", running.plan, "say whether a job fits in memory, from the model's config"),
         ("replay", running.replay, "compare eviction policies and pool sizes on a trace"),
         ("parity", measuring.parity, "check that streaming changes no bit on this machine"),
         ("bench", measuring.bench, "time the cache beside transformers' own"),

@@ -1,97 +1,116 @@
 """A model answering prompts, from a cache that keeps whatever they have in common."""
 
-import argparse
-import time
-from dataclasses import dataclass
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
-from transformers import TextStreamer
-
 from .._hf.cache import StreamingCache
-from .models import cache_keyword, stepper
-from .output import note, printable, progress
+from .._hf.feeding import cache_keyword, feed
+from .decoding import Answer
+from .output import note, progress
 from .prompts import shared_prefix
 
 
-@dataclass(frozen=True)
-class Answer:
-    text: str
-    token_ids: list[int]
-    tokens_per_second: float | None  # None for an answer too short to time
-
-
 class Conversation:
-    def __init__(
-        self, model: Any, tokenizer: Any, cache: StreamingCache, args: argparse.Namespace
-    ) -> None:
-        self.model, self.tokenizer, self.cache, self.args = model, tokenizer, cache, args
-        self.held = [] if cache.tokens is None else cache.tokens[0].tolist()
+    """Its chunks end at the end of the document whether or not it is saved there, so that a plain
+    run, a saving run and a resumed run give the same bits."""
 
-    def read(self, tokens: list[int], pause: int, save_to: str | None) -> None:
-        """Prefills all but the last token. It ends a chunk at `pause` whether or not it saves
-        there, so that a plain run, a saving run and a resumed run give the same bits."""
-        self._rewind(shared_prefix(self.held, tokens[:-1]))
-        with progress("prefill", len(tokens) - 1 - len(self.held)) as bar:
-            self._prefill(tokens[:pause], bar)
-            if save_to:
-                self.cache.save(save_to)
-            self._prefill(tokens[:-1], bar)
+    def __init__(self, model: Any, cache: StreamingCache, chunk: int) -> None:
+        self.model, self.cache, self.chunk = model, cache, chunk
 
-    def _rewind(self, length: int) -> None:
-        if length < len(self.held) and len(self.cache.streams) < len(self.cache.layers):
-            note("note: the template rewrote an earlier turn, so this model reads it all again")
-            self.cache.reset()
-            length = 0
-        elif length < len(self.held):
-            self.cache.crop(length - len(self.held))
-        del self.held[length:]
+    def read(self, prompt: list[int], end: int) -> int:
+        """Leaves `prompt[:end]` in the cache. Returns how many tokens were there already."""
+        held = self._resume(prompt)
+        self._feed(prompt, held, end)
+        return held
 
-    def _prefill(self, tokens: list[int], bar: Any) -> None:
-        feed = stepper(self.model, self.cache)
-        for start in range(len(self.held), len(tokens), self.args.prefill_chunk):
-            chunk = tokens[start : start + self.args.prefill_chunk]
-            feed(chunk)
-            self.held += chunk
-            bar.update(len(chunk))
-
-    def answer(self, tokens: list[int], most: int) -> Answer:
-        ids = torch.tensor([tokens], device=self.model.device)
-        streamer = _Streamer(self.tokenizer, silent=self.args.json)
-        sampling = {"temperature": self.args.temperature} if self.args.temperature > 1e-5 else {}
-        output = self.model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=most,
-            do_sample=bool(sampling),
-            num_beams=1,
-            use_cache=True,
-            cache_implementation=None,
-            pad_token_id=self.tokenizer.pad_token_id or self.tokenizer.eos_token_id,
-            streamer=streamer,
-            **sampling | {cache_keyword(self.model): self.cache},
+    def answer(self, answer: Answer, prompt: list[int], most: int, temperature: float) -> int:
+        """Returns how many tokens of the prompt were in the cache already."""
+        held = self._resume(prompt)
+        end = len(prompt) - 1
+        if self.cache._options.prefill != "dense":  # it spends most on the last call's last tokens
+            end -= (end - held) % self.chunk
+        self._feed(prompt, held, end)
+        answer.generate(
+            self.model, prompt, most, temperature, **{cache_keyword(self.model): self.cache}
         )
-        new = output[0, len(tokens) :].tolist()
-        self.held = (tokens + new)[: self.cache.get_seq_length()]
-        text = self.tokenizer.decode(new, skip_special_tokens=True)
-        return Answer(text, new, streamer.tokens_per_second())
+        return held
+
+    def _resume(self, prompt: list[int]) -> int:
+        before = self.cache.tokens
+        held = self.cache.keep_prefix(prompt)
+        if before is not None and held < shared_prefix(before[0].tolist(), prompt[:-1]):
+            note("note: this model cannot resume from what it has read, so it reads it all again")
+        return held
+
+    def _feed(self, prompt: list[int], start: int, end: int) -> None:
+        if start < end:
+            with progress("prefill", end - start) as bar:
+                feed(
+                    self.model,
+                    self.cache,
+                    prompt[start:end],
+                    chunk=self.chunk,
+                    total=len(prompt),
+                    progress=lambda done: bar.update(done - bar.n),
+                )
 
 
-class _Streamer(TextStreamer):
-    def __init__(self, tokenizer: Any, silent: bool) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.silent = silent
-        self.times: list[float] = []
+class ReusingConversation(Conversation):
+    """The same through `enable`, which refills the cache from all that it has kept."""
 
-    def put(self, value: Any) -> None:
-        self.times.append(time.perf_counter())
-        super().put(value)
+    def __init__(self, model: Any, cache: StreamingCache, switch: Any, tokenizer: Any) -> None:
+        self.model, self.cache, self.switch, self.tokenizer = model, cache, switch, tokenizer
 
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        if not self.silent:
-            print(printable(text), end="\n" if stream_end else "", flush=True)
+    def read(self, prompt: list[int], end: int) -> int:
+        if not end:
+            return 0
+        with self._request() as request:
+            Answer(self.tokenizer).generate(self.model, prompt[:end], most=1, temperature=0)
+        return int(request.reused)
 
-    def tokens_per_second(self) -> float | None:
-        """From the first new token on, since that one waits for the kernels to load."""
-        times = self.times[1:]
-        return (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None
+    def answer(self, answer: Answer, prompt: list[int], most: int, temperature: float) -> int:
+        with self._request() as request:
+            answer.generate(self.model, prompt, most, temperature)
+        return int(request.reused)
+
+    @contextmanager
+    def _request(self) -> Iterator[Any]:
+        with ExitStack() as stack:
+            bar = None
+
+            def on_chunk(read: int, total: int) -> None:
+                nonlocal bar
+                if bar is None:
+                    bar = stack.enter_context(progress("prefill", total - read))
+                bar.update(read - request.reused - bar.n)
+
+            request = stack.enter_context(self.switch.request(on_chunk=on_chunk, cache=self.cache))
+            yield request
+
+
+@contextmanager
+def stopped_by_ctrl_c(answer: Answer, cache: StreamingCache) -> Iterator[None]:
+    """The first Ctrl-C ends the answer after the current token, and a second at once."""
+
+    def on_signal(number: int, frame: object) -> None:
+        if answer.cancelled.is_set():
+            raise KeyboardInterrupt
+        answer.cancelled.set()
+
+    hears_signals = threading.current_thread() is threading.main_thread()
+    previous = signal.signal(signal.SIGINT, on_signal) if hears_signals else None
+    try:
+        yield
+    except KeyboardInterrupt:
+        answer.cancelled.set()
+        answer.end()
+        try:
+            cache._check_whole()
+        except RuntimeError:  # undoing the step was interrupted too
+            cache.reset()
+    finally:
+        if hears_signals:
+            signal.signal(signal.SIGINT, previous)

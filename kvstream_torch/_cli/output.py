@@ -45,6 +45,10 @@ def mib(size: float) -> str:
     return f"{size / 2**20:,.1f}"
 
 
+def gib(size: float) -> str:
+    return f"{size / 2**30:,.2f}"
+
+
 def progress(label: str, total: int | None, unit: str = "token") -> Any:
     """A bar that appears once the work has taken a second, and is sparing with a log file."""
     from tqdm import tqdm

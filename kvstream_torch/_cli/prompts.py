@@ -4,6 +4,8 @@ import argparse
 import re
 from typing import Any, NamedTuple
 
+from jinja2 import TemplateError
+
 from .text import read_text
 
 Message = dict[str, str]
@@ -21,20 +23,23 @@ class Prompt(NamedTuple):
     def text(self) -> str:
         return f"{self.document.rstrip()}\n\n{self.question}" if self.question else self.document
 
+    @property
+    def message(self) -> Message:
+        return {"role": "user", "content": self.text}
 
-def first_prompt(args: argparse.Namespace) -> Prompt | None:
-    """None when a chat is to begin with the user's first line."""
+
+def given_texts(args: argparse.Namespace) -> tuple[str | None, str | None]:
+    """The texts of --prompt-file and --prompt."""
     if args.prompt is not None:
         if not args.prompt.strip():
             raise ValueError("the prompt is empty; give --prompt some text, or leave it out")
         if re.search("[\ud800-\udfff]", args.prompt):
             raise ValueError("--prompt is not valid UTF-8; use --prompt-file with --encoding")
-    if args.prompt_file is not None:
-        return Prompt(read_text(args.prompt_file, args.encoding), args.prompt or "")
-    if args.prompt is not None:
-        return Prompt(args.prompt)
-    if args.chat:
-        return None
+    document = None if args.prompt_file is None else read_text(args.prompt_file, args.encoding)
+    return document, args.prompt
+
+
+def example_prompt() -> Prompt:
     from pydoc_data.topics import topics
 
     return Prompt("\n".join(topics[name] for name in _TOPICS), _QUESTION)
@@ -49,7 +54,7 @@ class Template:
 
     def document_end(self, prompt: Prompt) -> int:
         """How many of the prompt's tokens would be the same under any other question."""
-        text = self._render([{"role": "user", "content": prompt.text}])
+        text = self._render([prompt.message])
         document = prompt.document.strip()
         tokens, start = self._encode(text), text.rfind(prompt.text.strip())
         if start < 0:  # the template rewrote it
@@ -61,7 +66,10 @@ class Template:
         if self.raw:
             return messages[0]["content"]
         render = self.tokenizer.apply_chat_template
-        return str(render(messages, tokenize=False, add_generation_prompt=True))
+        try:
+            return str(render(messages, tokenize=False, add_generation_prompt=True))
+        except TemplateError as error:
+            raise ValueError(f"the model's chat template refuses the messages: {error}") from None
 
     def _encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=self.raw))

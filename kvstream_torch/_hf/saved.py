@@ -19,7 +19,8 @@ Cache = TypeVar("Cache", bound=Any)
 _PLACEHOLDERS = {"DummyLayer", "LinearAttentionLayer"}  # releases differ in which they use
 
 
-def save_cache(cache: Any, path: StrPath) -> None:
+def save_cache(cache: Any, path: StrPath, document: str | None = None) -> None:
+    """`document` is the text that a command read; the tokens can stop short of its end."""
     entries: dict[str, Entry] = {}
     layers = [_describe(layer, f"layers.{i}", entries) for i, layer in enumerate(cache.layers)]
     length, tokens = int(cache.get_seq_length()), cache.tokens
@@ -31,7 +32,7 @@ def save_cache(cache: Any, path: StrPath) -> None:
         "history": pack(cache._history.state(length), "history", entries),
         "layers": layers,
     }
-    write_archive(path, entries, description)
+    write_archive(path, entries, description | ({"document": document} if document else {}))
 
 
 def load_cache(

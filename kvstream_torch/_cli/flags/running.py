@@ -1,15 +1,17 @@
 """Flags of the commands that run or replay a job."""
 
 import argparse
+from collections.abc import Callable
 from dataclasses import fields
 from os.path import expanduser
 from typing import Any
 
-from ..._base.options import parse_size
+from ..._base.options import parse_bytes, parse_size
 from ..._traces.synthetic import PATTERNS, Shape
 from .common import add_cache, add_encoding, add_model, add_number, add_plot, add_size
 
 SEEDS = range(-(2**63), 2**64)  # what torch.manual_seed takes
+_REUSE_RAM = "4g"
 
 
 def generate(parser: Any) -> None:
@@ -22,10 +24,48 @@ def generate(parser: Any) -> None:
     add_size(parser, "--max-new-tokens", 128, "the longest answer")
     add_number(parser, "--temperature", 0, (0, 100), "0 is greedy")
     parser.add_argument("--seed", type=seed, default=0, help="for sampling (default 0)")
-    add_size(parser, "--prefill-chunk", 1024, "tokens prefilled at once", least=32)
+    _add_chunk(parser)
     _add_path(parser, "--dump-kv-select", "write a trace for replay")
     _add_path(parser, "--save-cache", "save the prefilled document")
     _add_path(parser, "--load-cache", "resume from a saved document")
+    add_cache(parser)
+    _add_reuse(parser)
+
+
+def serve(parser: Any) -> None:
+    add_model(parser)
+    parser.add_argument("--host", default="127.0.0.1", help="(default %(default)s)")
+    add_size(parser, "--port", 8000, "0 takes any free one", least=0, most=65535)
+    parser.add_argument("--api-key", metavar="KEY", help="require it (default $KVSTREAM_API_KEY)")
+    parser.add_argument(
+        "--allow-origin",
+        action="append",
+        default=[],
+        type=lambda origin: origin.rstrip("/"),
+        metavar="URL",
+        help="let pages from this origin call; may be repeated",
+    )
+    add_size(parser, "--max-queue", 16, "requests that may wait behind the running one", least=0)
+    add_size(parser, "--context", None, "the most tokens in a request (default: as many as fit)")
+    _add_chunk(parser)
+    add_cache(parser)
+    _add_reuse(parser)
+    parser.set_defaults(reuse_ram=_REUSE_RAM)
+
+
+def plan(parser: Any) -> None:
+    add_model(parser)
+    parser.add_argument(
+        "--context",
+        type=_parsed(parse_size),
+        required=True,
+        metavar="N",
+        help="tokens in a sequence, prompt and answer together, such as 500k",
+    )
+    add_size(parser, "--batch", 1, "sequences at once")
+    _add_bytes(parser, "--device-memory", "plan for a GPU of this size (default: this machine's)")
+    _add_bytes(parser, "--ram", "plan for this much free RAM (default: this machine's)")
+    _add_chunk(parser)
     add_cache(parser)
 
 
@@ -59,6 +99,40 @@ def seed(value: str) -> int:
     if number not in SEEDS:
         raise argparse.ArgumentTypeError(f"it must be from -2^63 to 2^64 - 1, not {value}")
     return number
+
+
+def reuse_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The --reuse flags that were given."""
+    given = {name: getattr(args, name) for name in ("reuse_ram", "reuse_dir", "reuse_disk")}
+    if args.reuse_dir is None and args.reuse_disk is not None:
+        raise ValueError("--reuse-disk is the size of --reuse-dir; name that folder too")
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _add_reuse(parser: Any) -> None:
+    group = parser.add_argument_group("keeping what has been read")
+    _add_bytes(group, "--reuse-ram", f"RAM for finished prompts (default {_REUSE_RAM})")
+    _add_path(group, "--reuse-dir", "a folder for them, which survives a restart")
+    _add_bytes(group, "--reuse-disk", "that folder's size (default 32g)")
+
+
+def _add_chunk(parser: Any) -> None:
+    text = "tokens prefilled at once (default 1024, and 8192 on a GPU)"
+    add_size(parser, "--prefill-chunk", None, text, least=32)
+
+
+def _add_bytes(parser: Any, flag: str, text: str) -> None:
+    parser.add_argument(flag, type=_parsed(parse_bytes), metavar="BYTES", help=text)
+
+
+def _parsed(parse: Callable[[str, str], int]) -> Callable[[str], int]:
+    def convert(value: str) -> int:
+        try:
+            return parse("it", value)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
 
 
 def _add_path(parser: Any, flag: str, text: str) -> None:

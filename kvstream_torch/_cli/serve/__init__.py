@@ -1,0 +1,84 @@
+"""kvstream serve"""
+
+import argparse
+import os
+import socket
+from dataclasses import asdict
+from importlib.util import find_spec
+from ipaddress import ip_address
+from typing import TYPE_CHECKING
+
+from ..._base.options import Options
+from ..flags.common import cache_options
+from ..flags.running import reuse_options
+from ..output import gib, note, print_json
+
+if TYPE_CHECKING:
+    from ..models import Checkpoint
+
+_SHORTEST_CONTEXT = 1024  # a machine that cannot hold this much is refused
+
+
+def run(args: argparse.Namespace) -> None:
+    if missing := [name for name in ("fastapi", "uvicorn") if not find_spec(name)]:
+        raise ValueError(
+            f"serve needs {' and '.join(missing)}; run: pip install 'kvstream-torch[serve]', or "
+            "from a checkout pip install '.[serve]'"
+        )
+    options, reuse = Options.parse(**cache_options(args)), reuse_options(args)
+    key = os.environ.get("KVSTREAM_API_KEY") if args.api_key is None else args.api_key
+    if key is not None and not (key.isascii() and key.isprintable() and key.strip() == key != ""):
+        raise ValueError("the API key must be printable ASCII, not empty and with no outer spaces")
+    with _listen(args.host, args.port) as listener:  # first, since the port may be taken
+        from ..._reuse.switch import enable
+        from ..models import Checkpoint
+        from ..resuming import check_reuse_dir
+        from .app import Server
+        from .guard import Access
+        from .worker import Worker
+
+        checkpoint = Checkpoint(args.model, args.device, args.dtype)
+        tokenizer, context = checkpoint.tokenizer(), _context(checkpoint, options, args)
+        host, port = listener.getsockname()[:2]
+        access = Access(key, args.allow_origin, loopback=ip_address(host).is_loopback)
+        if not access.loopback and not key:
+            note("note: whoever can reach this port can use the model; set --api-key")
+        check_reuse_dir(args.reuse_dir)
+        model = checkpoint.load()
+        with enable(model, chunk=args.prefill_chunk, **reuse, **asdict(options)) as switch:
+            worker = Worker(model, tokenizer, switch, args.max_queue)
+            server = Server(worker, args.model, context, access)
+            url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+            note(f"serving {args.model} at {url}, with a context of {context:,} tokens")
+            if args.json:
+                print_json({"url": url, "model": args.model, "context": context})
+            server.run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", error)).split(" (while")[0]
+        raise ValueError(
+            f"cannot listen on {host} port {port}: {cause}; choose another --host or --port"
+        ) from None
+
+
+def _context(checkpoint: "Checkpoint", options: Options, args: argparse.Namespace) -> int:
+    """The most tokens that a request may come to, which is known to fit in memory."""
+    if args.context and args.context > checkpoint.context:
+        raise ValueError(
+            f"the context of {checkpoint.name} is {checkpoint.context}; lower --context, or choose "
+            "a model with a longer one"
+        )
+    least = args.context or min(_SHORTEST_CONTEXT, checkpoint.context)
+    longest = checkpoint.check_fits(options, least, chunk=args.prefill_chunk).longest_context
+    context: int = args.context or min(longest, checkpoint.context)
+    if not args.context and longest < checkpoint.context:
+        note(f"note: memory limits the context to {longest:,} tokens; see kvstream plan")
+    needs = checkpoint.plan(options, context, args.prefill_chunk)
+    if needs.ram_limit and (spare := needs.ram_limit - needs.ram_bytes) < args.reuse_ram:
+        note(f"note: a full context leaves {gib(spare)} GiB of RAM; lower --reuse-ram or --context")
+    return context
