@@ -6,11 +6,12 @@ unless a comment says otherwise.
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from .layout import Layout
+from .rule import Rule
 
 
 class _Views(dict[Any, Any]):
@@ -60,13 +61,6 @@ class Query:
     sinks: Tensor | None  # [H * G]: a logit for each head that takes mass and has no value
 
 
-class Rule(NamedTuple):
-    """How pages are chosen."""
-
-    budget: int  # the most cells for one query; 0 for no limit
-    stickiness: float
-
-
 @dataclass(eq=False)
 class Past(Buffers):
     """What select remembers from one call to the next."""
@@ -80,7 +74,18 @@ class Estimate(Buffers):
     """What scan tells select."""
 
     scores: Tensor  # float32 [B, H, T, G, pages + 1]: log2 of each page's mass, the window's last
-    ranks: Tensor  # int32 [B, H, pages]: scratch
+    group_scores: Tensor  # float32 [B, H, T, G, groups + 1]: the same for groups; scratch
+    shortlist: Tensor  # int32 [B, H, T, most]: ascending. most is 0 while no context needs one
+
+
+@dataclass(eq=False)
+class Ranking(Buffers):
+    """Scratch in which many programs rank one query's pages, or its groups."""
+
+    weights: Tensor  # float32 [B, H, T, pages + 1]: their sum last
+    ranks: Tensor  # int32 [B, H, T, pages]
+    tallies: Tensor  # int32 [B, H, T, spans, GRADES]: how many of a span have each grade
+    candidates: Tensor  # int32 [B, H, T, pages]: those that may be chosen, ascending
 
 
 @dataclass(eq=False)
@@ -118,22 +123,11 @@ class Selection(Buffers):
     rule: Rule
     past: Past
     estimate: Estimate
+    ranking: Ranking
     choice: Choice
     call: Call
     misses: Misses
     partials: Tensor  # float32 [B, H, T, splits + 1, G, width + 2]: sums, then peak and mass
-
-    @property
-    def called(self) -> Tensor:
-        return self.call.pages
-
-    @property
-    def called_counts(self) -> Tensor:
-        return self.call.counts
-
-    @property
-    def weights(self) -> Tensor:
-        return self.call.weights
 
 
 @dataclass(eq=False)

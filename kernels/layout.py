@@ -54,11 +54,12 @@ class Layout(NamedTuple):
     digest (device):  header | sketch
     header:           q4 keys' centre and spread, or int8 and fp8 keys' mean and deviation, fp16
                       [2, width]. The latter is also the start of a TWO_BIT sketch
-    TWO_BIT sketch:   mean and deviation, fp16 [2, width] | codes, int32 [width / 16, GROUP]
+    TWO_BIT sketch:   mean and deviation, fp16 [2, width] | codes, int32 [width / 4, 16]
     MINMAX sketch:    fp16 [group_pages, 2, width]
 
-    In a word of codes, channel 4s + j is at bit 8j + 2s: one shift and mask leaves four
-    neighbouring channels in four bytes, as integer dot-product instructions want them.
+    Codes lie in quads of four neighbouring channels, 64 bytes each, so a scan can read some quads
+    alone. Word i of a quad has channel j of cell 16s + i at bit 8j + 2s: one mask leaves a cell's
+    four channels in four bytes, as integer dot-product instructions want them.
     """
 
     head_dim: int

@@ -7,22 +7,22 @@ from .cells import digest_address, page_address
 from .codec import decode_key, key_moments, to_half
 from .compile import helper, inline, threaded_kernel
 from .half import from_half
+from .lanes import load_quads
 from .simd import (
     LANES,
+    Vec,
     at_least,
-    bitwise_union,
-    broadcast,
     convert,
     larger,
     load,
     memory,
     multiply_add,
     smaller,
+    splat,
     store,
+    view,
 )
 from .vector_math import Array
-
-_SHIFTS = np.array([8 * (channel % 4) + 2 * (channel // 4) for channel in range(16)], np.int32)
 
 
 def sketch(buffers: StoreBuffers, row: int, first: int, count: int) -> None:
@@ -43,7 +43,7 @@ def sketch_group(layout: Layout, table: Array, row: int, head: int, group: int) 
     if layout.sketch == NO_SKETCH:
         return
     width, digest = layout.width, digest_address(layout, table, row, head, group)
-    keys = np.empty((GROUP, width), np.float32)
+    keys, quads = np.empty((GROUP, width), np.float32), np.empty(4, np.int32)
     for cell in range(GROUP):
         page = page_address(layout, table, row, head, (group * GROUP + cell) // layout.page)
         decode_key(layout, page, cell % layout.page, digest, keys, cell)
@@ -65,20 +65,34 @@ def sketch_group(layout: Layout, table: Array, row: int, head: int, group: int) 
             mean, deviation = key_moments(layout, keys, first, digest, at)
             store(halves, at, to_half(mean))
             store(halves, width + at, to_half(deviation))
-            for cell in range(GROUP):
-                gap = load(keys, (cell, at)) - mean
-                codes = at_least(gap, deviation * -1) + at_least(gap, 0) + at_least(gap, deviation)
-                words[at // LANES * GROUP + cell] = bitwise_union(codes << load(_SHIFTS, 0))
+            for lane in range(LANES):
+                packed = splat(0, np.int32)
+                for part in range(4):
+                    gap = load(keys, (part * LANES + lane, at)) - mean
+                    codes = at_least(gap, deviation * -1) + at_least(gap, 0)
+                    packed = packed | (codes + at_least(gap, deviation)) << 2 * part
+                store(quads, 0, view(convert(packed, np.uint8), np.int32))
+                for quad in range(4):
+                    words[4 * at + quad * LANES + lane] = quads[quad]
 
 
 @inline
 def decode_sketch(layout: Layout, sketch: int, out: Array) -> None:
     """Fills float32 out[GROUP, width] with the keys that a two-bit sketch stands for."""
-    header, words = memory(sketch, np.uint16), memory(sketch + 4 * layout.width, np.int32)
-    shifts = load(_SHIFTS, 0)
+    header, codes = memory(sketch, np.uint16), memory(sketch + 4 * layout.width, np.uint8)
     for at in range(0, layout.width, LANES):
         deviation = from_half(load(header, layout.width + at))
         lowest = multiply_add(deviation, -1.5, from_half(load(header, at)))
-        for cell in range(GROUP):
-            codes = (broadcast(words, at // LANES * GROUP + cell) >> shifts) & 3
-            store(out, (cell, at), multiply_add(convert(codes, np.float32), deviation, lowest))
+        for lane in range(LANES):
+            first = LANES * at + 4 * lane
+            starts = first, first + GROUP, first + 2 * GROUP, first + 3 * GROUP
+            packed = convert(load_quads(codes, starts), np.int32)
+            store(out, (lane, at), _key(packed, deviation, lowest))
+            store(out, (LANES + lane, at), _key(packed >> 2, deviation, lowest))
+            store(out, (2 * LANES + lane, at), _key(packed >> 4, deviation, lowest))
+            store(out, (3 * LANES + lane, at), _key(packed >> 6, deviation, lowest))
+
+
+@inline
+def _key(packed: Vec, deviation: Vec, lowest: Vec) -> Vec:
+    return multiply_add(convert(packed & 3, np.float32), deviation, lowest)

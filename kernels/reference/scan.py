@@ -1,27 +1,41 @@
+import math
+
 import torch
 from torch import Tensor
 
 from ..buffers import Query, Selection, StoreBuffers
 from ..layout import LOG2_E, MINMAX, Layout, sealed_groups
+from ..rule import listed_groups
 from .cells import capped, head_queries, read_window, real_queries, window_cells
+from .select import highest, softmax_mass
+from .shortlist import grades, rough_masses
 from .sketch import unpack_two_bit
 
 
 def scan(store: StoreBuffers, query: Query, selection: Selection) -> None:
-    """Fills `scores` for each query whose context is longer than the budget."""
-    layout = store.layout
+    """Fills `scores` for each query whose context is longer than the budget. A group that is
+    not on the shortlist shares its rough mass equally among its pages."""
+    layout, rule, estimate = store.layout, selection.rule, selection.estimate
     for row, token, cells in real_queries(store, query.q.shape[2]):
-        if cells <= selection.rule.budget:
+        if cells <= rule.budget:
             continue
-        q = head_queries(store, query, row, token)
-        digests = [group.digest for group in store.groups[row][: sealed_groups(cells)]]
+        q, groups = head_queries(store, query, row, token), sealed_groups(cells)
+        digests = [group.digest for group in store.groups[row][:groups]]
         sketches = torch.stack(digests, 1)[..., layout.sketch_at :]
-        estimate = _upper_bounds if layout.sketch == MINMAX else _sketched_logits
-        pages = capped(estimate(layout, q, sketches), query.softcap).logsumexp(-1)
+        logits = _upper_bounds if layout.sketch == MINMAX else _sketched_logits
+        pages = capped(logits(layout, q, sketches), query.softcap).logsumexp(-1)
         keys = read_window(store, row, window_cells(cells, cells))[:, 0].float()
-        scores = selection.estimate.scores[row, :, token]
-        scores[..., : pages.shape[-1]] = pages * LOG2_E
-        scores[..., -1] = capped(q @ keys.mT, query.softcap).logsumexp(-1) * LOG2_E
+        window = capped(q @ keys.mT, query.softcap).logsumexp(-1, keepdim=True)
+        if (count := listed_groups(rule.shortlist, groups)) < groups:
+            rough = rough_masses(layout, q, sketches, query.softcap)
+            weights = softmax_mass(torch.cat([rough, window], -1) * LOG2_E, groups)
+            listed = highest(grades(weights), count)
+            estimate.shortlist[row, :, token, :count] = listed.nonzero()[:, 1].view(-1, count)
+            shared = (rough - math.log(layout.group_pages))[..., None]
+            pages = pages.unflatten(2, (groups, -1)).where(listed[:, None, :, None], shared)
+            pages = pages.flatten(2)
+        scores = estimate.scores[row, :, token]
+        scores[..., : pages.shape[-1]], scores[..., -1:] = pages * LOG2_E, window * LOG2_E
 
 
 def _sketched_logits(layout: Layout, q: Tensor, sketches: Tensor) -> Tensor:

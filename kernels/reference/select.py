@@ -2,13 +2,14 @@ import torch
 from torch import Tensor
 
 from ..buffers import Selection, StoreBuffers
-from ..layout import COVERAGE_UNIT, FIRST, GROUP, HISTORY, sealed_groups
+from ..layout import COVERAGE_UNIT, FIRST, HISTORY, sealed_groups
+from ..rule import most_pages, share_floor
 from .cells import real_queries, row_cells
 
 
 def select(store: StoreBuffers, selection: Selection) -> None:
     """Chooses each query's pages in turn, then lists their union for one resolve call."""
-    layout = store.layout
+    layout, rule = store.layout, selection.rule
     selection.choice.counts.zero_()
     selection.call.weights.zero_()
     selection.call.nearness.zero_()
@@ -22,15 +23,16 @@ def select(store: StoreBuffers, selection: Selection) -> None:
             chosen &= flags.unflatten(1, (pages, layout.page)).bool().any(-1)
         weights = nearness = chosen.float()
         share = weights.new_ones(len(weights))
-        if 0 < selection.rule.budget < cells:
-            quota = (selection.rule.budget - cells + sealed_groups(cells) * GROUP) // layout.page
+        if 0 < rule.budget < cells:
             scores = selection.estimate.scores[row, :, token]
-            weights = _softmax_mass(scores, pages)
+            weights = softmax_mass(scores, pages)
             was_chosen = (history >> (cells - 1) % HISTORY & 1).bool()
-            ranks = torch.where(was_chosen, weights * selection.rule.stickiness, weights)
-            top = ranks.argsort(descending=True, stable=True)[:, :quota]
-            chosen = torch.zeros_like(chosen).scatter_(1, top, True)
-            cut = ranks.gather(1, top[:, -1:]).clamp(min=1e-30)
+            ranks = torch.where(was_chosen, weights * rule.stickiness, weights)
+            floor = scores.shape[1] * share_floor(rule.threshold, pages)
+            most = most_pages(rule.budget, cells, sealed_groups(cells), layout.page)
+            quota = (ranks >= floor).sum(1, keepdim=True).clamp(min=rule.least).clamp(max=most)
+            chosen = highest(ranks, quota)
+            cut = ranks.where(chosen, torch.inf).amin(1, keepdim=True).clamp(min=1e-30)
             nearness = torch.where(chosen, 1, (weights / cut).clamp(max=1))
             share = 1 - (weights * ~chosen).sum(-1) / scores.shape[1]
         bit = cells % HISTORY
@@ -48,12 +50,17 @@ def select(store: StoreBuffers, selection: Selection) -> None:
         )
 
 
-def _softmax_mass(scores: Tensor, pages: int) -> Tensor:
+def softmax_mass(scores: Tensor, pages: int) -> Tensor:
     """[H, pages], summed over G. The window shares each softmax, so a head that mostly looks
     at the window has little say. A head with a NaN has none."""
     scores = torch.cat([scores[..., :pages], scores[..., -1:]], -1)
     mass = torch.exp2(scores - scores.amax(-1, keepdim=True))
     return (mass / mass.sum(-1, keepdim=True)).nan_to_num(0)[..., :pages].sum(1)
+
+
+def highest(ranks: Tensor, count: Tensor | int) -> Tensor:
+    """Flags for the `count` highest in each row, the earlier of equals first."""
+    return ranks.argsort(descending=True, stable=True).argsort() < count
 
 
 def _list(flags: Tensor, pages: Tensor, counts: Tensor) -> None:

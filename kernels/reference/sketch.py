@@ -5,7 +5,7 @@ from ..buffers import StoreBuffers
 from ..layout import GROUP, MINMAX, NO_SKETCH, Layout
 from .codec import decode_pages, key_moments, to_half
 
-_SHIFTS = torch.tensor([8 * (channel % 4) + 2 * (channel // 4) for channel in range(16)])
+_SHIFTS = 2 * torch.arange(4)  # of cells 0 to 15, 16 to 31 and so on, within a byte
 
 
 def sketch(store: StoreBuffers, row: int, first: int, count: int) -> None:
@@ -23,8 +23,9 @@ def sketch(store: StoreBuffers, row: int, first: int, count: int) -> None:
             mean, deviation = key_moments(layout, keys, group.pages[:, 0], group.digest.cpu())
             # Steps of one deviation are within 1% of the best 2-bit quantiser of a Gaussian.
             codes = sum((keys - mean >= step * deviation).int() for step in (-1, 0, 1))
-            words = (torch.as_tensor(codes).unflatten(-1, (-1, 16)) << _SHIFTS).sum(-1).int()
-            parts = [mean.half(), deviation.half(), words.transpose(1, 2)]
+            cells = torch.as_tensor(codes).reshape(len(keys), 4, 16, -1, 4)
+            packed = (cells << _SHIFTS[:, None, None, None]).sum(1).to(torch.uint8)
+            parts = [mean.half(), deviation.half(), packed.transpose(1, 2)]
         heads = len(group.digest)
         parts = [part.flatten().view(torch.uint8).view(heads, -1) for part in parts]
         group.digest[:, layout.sketch_at :] = torch.cat(parts, 1)
@@ -34,6 +35,6 @@ def unpack_two_bit(layout: Layout, sketches: Tensor) -> tuple[Tensor, Tensor, Te
     """Mean and deviation [..., 1, width], and codes [..., width, GROUP], all float32."""
     header = sketches[..., None, : 4 * layout.width].view(torch.half).float()
     mean, deviation = header.chunk(2, -1)
-    words = sketches[..., 4 * layout.width :].view(torch.int32).unflatten(-1, (-1, 1, GROUP))
-    codes = words >> _SHIFTS.to(words.device)[:, None] & 3
-    return mean, deviation, codes.flatten(-3, -2).float()
+    packed = sketches[..., 4 * layout.width :].unflatten(-1, (-1, 16, 4)).mT.flatten(-3, -2)
+    codes = packed[..., None, :] >> _SHIFTS.to(packed)[:, None] & 3
+    return mean, deviation, codes.flatten(-2).float()

@@ -1,10 +1,10 @@
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from .. import layout
 from ..buffers import StoreBuffers
 from .common import tuning
+from .launch import entry
 
 BAD_INDEX = tl.constexpr(layout.BAD_INDEX)
 BLOCK = tl.constexpr(1024)
@@ -26,7 +26,7 @@ def mark(store: StoreBuffers, indices: Tensor, visible: Tensor) -> None:
     )
 
 
-@triton.jit(do_not_specialize=["count", "positions"])
+@entry(unaligned=["indices"])
 def _mark(
     indices: tl.tensor,
     visible: tl.tensor,

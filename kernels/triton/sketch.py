@@ -5,6 +5,7 @@ from .. import layout
 from ..buffers import StoreBuffers
 from .codec import decode, key_moments, to_half
 from .common import GROUP, digest_address, page_address, pointer, tuning
+from .launch import entry
 
 NO_SKETCH, MINMAX = tl.constexpr(layout.NO_SKETCH), tl.constexpr(layout.MINMAX)
 
@@ -16,16 +17,9 @@ def sketch(store: StoreBuffers, row: int, first: int, count: int) -> None:
         )
 
 
-@triton.jit(do_not_specialize=["first"])
+@entry()
 def _sketch(table: tl.tensor, first: int, L: tl.constexpr) -> None:
     sketch_group(table, tl.program_id(1).to(tl.int64), first + tl.program_id(0), L)
-
-
-@triton.jit
-def code_shifts() -> tl.tensor:
-    """Where each of a word's 16 channels is."""
-    channel = tl.arange(0, 16)
-    return 8 * (channel % 4) + 2 * (channel // 4)
 
 
 @triton.jit
@@ -51,20 +45,21 @@ def sketch_group(table: tl.tensor, head: tl.tensor, group: tl.tensor, L: tl.cons
             tl.store(halves + L.width + channel, deviation.to(tl.float16), inside)
             gap = keys - mean
             codes = (gap >= -deviation).to(tl.int32) + (gap >= 0) + (gap >= deviation)
-            packed = tl.sum(tl.reshape(codes, (GROUP, 4, 16)) << code_shifts()[None, None, :], 2)
-            chunk = start // 16 + tl.arange(0, 4)[None, :]
-            words = pointer(digest + L.sketch_at + 4 * L.width, tl.int32)
-            tl.store(words + chunk * GROUP + cell[:, None], packed, chunk < L.width // 16)
+            shifts = 2 * tl.arange(0, 4)[:, None, None]
+            packed = tl.sum(tl.reshape(codes, (4, 16, 64)) << shifts, 0).to(tl.uint8)
+            codes_at = pointer(digest + L.sketch_at + 4 * L.width, tl.uint8)
+            lane = tl.arange(0, 16)[:, None]
+            tl.store(codes_at + channel // 4 * GROUP + 4 * lane + channel % 4, packed, inside)
 
 
 @triton.jit
 def decode_sketch(sketch: tl.tensor, L: tl.constexpr, BLOCK_W: tl.constexpr) -> tl.tensor:
     """float32 [GROUP, BLOCK_W]: the keys that a two-bit sketch stands for, padded with zeros."""
-    channel, chunk = tl.arange(0, BLOCK_W)[None, :], tl.arange(0, BLOCK_W // 16)[None, :]
-    header = pointer(sketch, tl.float16) + channel
+    channel, quad = tl.arange(0, BLOCK_W)[None, :], tl.arange(0, BLOCK_W // 4)[None, :]
+    header, cell = pointer(sketch, tl.float16) + channel, tl.arange(0, GROUP)[:, None]
     mean = tl.load(header, channel < L.width, 0.0).to(tl.float32)
     deviation = tl.load(header + L.width, channel < L.width, 0.0).to(tl.float32)
-    words = pointer(sketch + 4 * L.width, tl.int32) + chunk * GROUP + tl.arange(0, GROUP)[:, None]
-    packed = tl.load(words, chunk < L.width // 16, 0)
-    codes = tl.reshape((packed[:, :, None] >> code_shifts()[None, None, :]) & 3, (GROUP, BLOCK_W))
-    return mean + (codes.to(tl.float32) - 1.5) * deviation
+    words = pointer(sketch + 4 * L.width, tl.int32) + quad * 16 + cell % 16
+    fours = tl.load(words, quad < L.width // 4, 0) >> 2 * (cell // 16)
+    codes = (fours[:, :, None] >> 8 * tl.arange(0, 4)[None, None, :]) & 3
+    return mean + (tl.reshape(codes, (GROUP, BLOCK_W)).to(tl.float32) - 1.5) * deviation

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..kernels.layout import FORMATS, SELECTORS, Layout, make_layout, round_up
 from ..kernels.policy import POLICIES
+from ..kernels.rule import Rule, make_rule
 
 BACKENDS = ("auto", "triton", "cpu", "reference")
 PREFILLS = ("sparse", "dense", "stepwise")
@@ -70,6 +71,10 @@ class Options:
     def limit(self) -> int:
         """The budget that our own selector must keep to; 0 when it has nothing to weigh."""
         return self.budget if self.budget and self.selector else 0
+
+    def rule(self, layout: Layout) -> Rule:
+        forecast = self.evict == "forecast"
+        return make_rule(layout, self.limit, self.stickiness, self.threshold, self.scan, forecast)
 
     def layout(self, head_dim: int) -> Layout:
         return make_layout(head_dim, self.format, self.page, self.selector if self.limit else None)

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from .._base.options import Options
 from .._base.tensors import reordered, resized_totals, tensor_bytes, widened
-from ..kernels.buffers import Call, Choice, Estimate, Misses, Past, Query, Rule, Selection
-from ..kernels.layout import FIRST, GROUP, HISTORY
+from ..kernels.buffers import Call, Choice, Estimate, Misses, Past, Query, Ranking, Selection
+from ..kernels.layout import HISTORY
+from ..kernels.rule import GRADES, SPAN, listed_groups, room_for_pages
 from .store import Store
 
 _SPLIT_CELLS = 128
@@ -59,7 +60,7 @@ class Selector:
 
     def _allocate(self, members: int, tokens: int, marked_heads: int) -> Selection:
         store, budget, pages = self.store, self.options.limit, self.store.pages
-        most = min(pages, (budget - FIRST - GROUP) // store.layout.page) if budget else pages
+        most = min(pages, room_for_pages(budget, store.layout.page)) if budget else pages
         called = min(pages, most * tokens)
         # The splits set the order of sums, so they may depend on the budget and nothing else.
         splits = min(budget // _SPLIT_CELLS, _MAX_SPLITS) if budget else _MAX_SPLITS
@@ -71,13 +72,24 @@ class Selector:
         if self.options.selector is None:
             shape = (len(store.counts), marked_heads, tokens, store.counts.shape[1] - 1)
             visible = torch.empty(shape, dtype=torch.uint8, device=store.device)
-        scores = per_pool(tokens, members, pages + 1 if budget else 1, dtype=torch.float32)
+        rule, groups = self.options.rule(store.layout), pages // store.layout.group_pages
+        listed = listed_groups(rule.shortlist, groups)
+        scores, group_scores = (
+            per_pool(tokens, members, count + 1 if budget else 1, dtype=torch.float32)
+            for count in (pages, groups)
+        )
         weights, nearness = (per_pool(pages, dtype=torch.float32) for _ in range(2))
         sums = store.layout.width + 2
         return Selection(
-            Rule(budget, self.options.stickiness),
+            rule,
             Past(self.histories[0], self.coverage),
-            Estimate(scores, ranks=per_pool(pages)),
+            Estimate(scores, group_scores, per_pool(tokens, listed if listed < groups else 0)),
+            Ranking(
+                per_pool(tokens, pages + 1, dtype=torch.float32),
+                per_pool(tokens, pages),
+                per_pool(tokens, pages // SPAN + 1, GRADES),
+                per_pool(tokens, pages),
+            ),
             Choice(per_pool(tokens, most), per_pool(tokens), visible),
             Call(per_pool(called), per_pool(), per_pool(), weights, nearness),
             Misses(per_pool(called), per_pool()),
@@ -100,6 +112,13 @@ class Selector:
     def device_bytes(self) -> int:
         held = [self.coverage, *self.histories]
         if single := self._single:
-            for part in (single, single.estimate, single.choice, single.call, single.misses):
+            for part in (
+                single,
+                single.estimate,
+                single.ranking,
+                single.choice,
+                single.call,
+                single.misses,
+            ):
                 held += vars(part).values()
         return tensor_bytes(*held)

@@ -36,7 +36,7 @@ class Calls(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("evict", ["clock", "lrfu", "forecast"])
-def test_a_step_is_seven_fixed_launches_and_no_synchronisation(evict, monkeypatch):
+def test_a_step_is_fixed_launches_and_no_synchronisation(evict, monkeypatch):
     qkv = random_qkv(340, heads=1, backend="triton")
     stream = filled(qkv, 330, backend="triton", budget=256, evict=evict)
     stream.reserve(1000)
@@ -69,7 +69,7 @@ def test_a_step_is_seven_fixed_launches_and_no_synchronisation(evict, monkeypatc
             ]
         )
         launches.clear()
-    order = ["_append", "_scan", "_select", "_resolve", "_fetch", "_attend", "_merge"]
+    order = ["_append", "_scan", "_grade", "_gather", "_select", "_resolve", "_fetch", "_attend", "_merge"]
     assert [launch[0] for launch in steps[0]] == order
     assert all(step == steps[0] for step in steps)
 

@@ -34,7 +34,14 @@ def test_each_kernel_of_a_step(backend, format):
         device = device_of(name)
         own = tuple(tensor.to(device) for tensor in qkv)
         stream = filled(
-            own, LENGTH - DRAFT, backend=name, format=format, budget=256, resident=64, **options
+            own,
+            LENGTH - DRAFT,
+            backend=name,
+            format=format,
+            budget=256,
+            resident=64,
+            evict="forecast",
+            **options,
         )
         q, k, v = part(own, LENGTH - DRAFT)
         query = Query(
@@ -78,6 +85,10 @@ def check_scan_mark_and_select(ours, theirs):
         b.past.history.zero_()
         b.past.coverage.zero_()
         load_kernels("reference").select(engine.store, b)
+    check_same_choice(a, b)
+
+
+def check_same_choice(a, b):
     assert torch.equal(a.past.history.cpu(), b.past.history)
     assert torch.equal(a.call.sealed_counts.cpu(), b.call.sealed_counts)
     for x, y in ((a.choice, b.choice), (a.call, b.call)):
@@ -110,3 +121,45 @@ def check_fetch_and_attend(sides, tolerance):
         store.kernels.attend(store, pool, query, selection, out)
         outputs.append(out)
     assert relative_error(*outputs) < tolerance
+
+
+@pytest.mark.parametrize("backend", ["cpu", TRITON])
+@pytest.mark.parametrize(
+    ("groups", "dim", "members", "page", "softcap"), [(140, 80, 5, 4, 0.0), (21, 64, 2, 16, 9.0)]
+)
+def test_both_passes_of_a_long_scan_and_the_threshold(backend, groups, dim, members, page, softcap):
+    """The first case has more pages than one program ranks. The draft's third query seals."""
+    length, draft = 81 + 64 * groups, 4
+    q, k, v = random_qkv(length, heads=1, members=members, dim=dim)
+    k *= torch.rand(1, 1, groups + 2, 1).repeat_interleave(64, 2).roll(16, 2)[:, :, :length] + 1
+    q = q[:, :, -1:] + 0.3 * q[:, :, -draft:]
+    options = {"budget": 512, "threshold": 0.004, "page": page, "evict": "forecast"}
+    sides = []
+    for name in (backend, "reference"):
+        device = device_of(name)
+        stream = filled([x.to(device) for x in (q, k, v)], length, **options)
+        with torch.inference_mode():
+            stream._engine.reserve(length)
+            selection = stream._engine.selector.buffers(members, draft)
+            selection.rule = selection.rule._replace(shortlist=5)
+            listed = selection.choice.counts.new_zeros(1, 1, draft, max(groups // 4, 5))
+            selection.estimate.shortlist = listed
+            selection.past.history[..., ::7] = 1 << (length - draft) % 64
+            query = Query(q.to(device), dim**-0.5, softcap, None)
+            load_kernels(name).scan(stream._engine.store, query, selection)
+        sides.append((stream._engine.store, selection))
+    (our_store, a), (their_store, b) = sides
+    pages = 64 // page
+    for token, sealed in enumerate(map(sealed_groups, range(length - draft + 1, length + 1))):
+        count = max(sealed // 4, 5)
+        ours, theirs = (set(x.estimate.shortlist[0, 0, token, :count].tolist()) for x in (a, b))
+        assert len(ours) == count and len(ours - theirs) <= 1 + count // 20
+        agreed = [at for at in range(sealed * pages) if at // pages not in ours ^ theirs]
+        scores = (x.estimate.scores.cpu()[0, 0, token][:, [*agreed, -1]] for x in (a, b))
+        torch.testing.assert_close(*scores, atol=0.06, rtol=1e-3)
+    with torch.inference_mode():
+        b.estimate.scores.copy_(a.estimate.scores)
+        load_kernels(backend).select(our_store, a)
+        load_kernels("reference").select(their_store, b)
+    check_same_choice(a, b)
+    assert (b.choice.counts * page < 512 - 144).any()  # so the threshold has left pages out

@@ -83,3 +83,60 @@ def test_padding_is_as_if_absent(backend):
         assert same_bits(out[1:2, :, real], expected)
         assert out.isfinite().all() and not out[2].any()
     assert stream.length == 700
+
+
+def pages_per_query(qkv, tokens, **options):
+    stream = filled(qkv, tokens, **options)
+    decode(stream, qkv)
+    stats = stream.stats()
+    return stats.lookups / qkv[1].shape[1] / (qkv[1].shape[2] - tokens), stats.coverage
+
+
+@pytest.mark.parametrize("backend", FAST_BACKENDS)
+def test_the_threshold_takes_what_a_head_needs_between_the_minimum_and_the_budget(backend):
+    q, k, _ = qkv = random_qkv(4241, heads=1, members=1, dim=64, backend=backend)
+    options = {"budget": 1024, "threshold": 0.002}
+    assert pages_per_query(qkv, 4240, **options)[0] == 58  # flat: each page holds 0.004
+    for heavy, expected in ((3, 32), (45, 45)):
+        for page in range(heavy):
+            k[:, :, 16 + 80 * page : 32 + 80 * page] = q[:, :, -1:]
+        pages, coverage = pages_per_query(qkv, 4240, **options)
+        assert pages == expected and coverage > 0.9
+    assert pages_per_query(qkv, 4240, budget=1024, threshold=0)[0] == 58
+    assert pages_per_query(qkv, 4240, **options, selector="minmax") == (58, None)
+
+
+@pytest.mark.parametrize("page", [4, 16])
+def test_a_flat_head_keeps_its_budget_however_thin_its_pages_become(page):
+    qkv = random_qkv(100_049, heads=1, members=1, dim=16)
+    options = {"budget": 4096, "threshold": 0.0003, "page": page, "scan": "full"}
+    assert pages_per_query(qkv, 100_048, **options)[0] == (4096 - 81) // page
+
+
+@pytest.mark.parametrize("backend", FAST_BACKENDS)
+def test_the_shortlist_finds_a_key_at_any_depth_and_knows_what_it_leaves_out(backend):
+    q, k, v = qkv = random_qkv(20_016, heads=1, members=4, dim=64, backend=backend)
+    flat = [pages_per_query(qkv, 20_000, budget=512, scan=s)[1] for s in ("shortlist", "full")]
+    assert flat[0] == pytest.approx(flat[1], rel=0.25)
+    for token in range(16):
+        k[:, :, 100 + 1237 * token] = 3 * q[:, token % 4, None, 20_000 + token]
+    out = decode(filled(qkv, 20_000, budget=512, scan="shortlist"), qkv)
+    expected = dense_attention(q[:, :, 20_000:], k, v)
+    for token in range(16):
+        assert relative_error(out[:, token % 4, token], expected[:, token % 4, token]) < 0.05
+
+
+@pytest.mark.parametrize("backend", FAST_BACKENDS)
+def test_drafts_threads_and_capacity_change_no_bit_as_the_shortlist_begins(backend):
+    qkv = random_qkv(8400, members=5, backend=backend)  # the 129th group is sealed at 8336
+    options, threads = {"budget": 512, "threshold": 0.002}, torch.get_num_threads()
+    alone = decode(filled(qkv, 8300, scan="shortlist", **options), qkv)
+    roomy = filled(qkv, 8300, scan="shortlist", **options)
+    roomy.reserve(40_000)
+    torch.set_num_threads(3 if threads == 1 else 1)
+    try:
+        assert same_bits(decode(roomy, qkv, 16), alone)
+    finally:
+        torch.set_num_threads(threads)
+    full = decode(filled(qkv, 8300, scan="full", **options), qkv)
+    assert same_bits(full[:, :, :35], alone[:, :, :35]) and not same_bits(full, alone)

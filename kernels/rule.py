@@ -1,0 +1,65 @@
+"""How pages are chosen. All three backends read these definitions; torch is not needed."""
+
+from typing import NamedTuple
+
+from .layout import FIRST, GROUP, TWO_BIT, Layout, round_up
+
+MINIMUM = 2048  # cells of pages that the threshold never cuts into, or half of a smaller budget
+THRESHOLD_PAGES = 2048  # beyond this many pages, the threshold falls as they grow
+
+SHORTLIST_SHARE = 4  # one group in so many is shortlisted
+SHORTEST_LIST = 64  # groups
+SAMPLES = 8  # evenly spaced groups whose deviations stand for the context's
+MAX_QUADS = 32  # in one integer sum; AVX2's int16 pairs hold no more, as 64 * 3 * 127 < 2^15
+# The first pass takes a group's mass to be that of so many cells at its best logit, and of the
+# others at its mean. That is exact for flat attention, and close for real heads.
+BEST_CELLS = 4
+
+# A weight's grade is its float32 exponent and three more bits: eight to an octave, 2^-30 to 4.
+GRADES, GRADE_SHIFT, LOWEST_GRADE = 256, 20, (127 - 30) * 8
+SPAN = 2048  # pages or groups that one program grades
+
+
+class Rule(NamedTuple):
+    budget: int  # the most cells for one query; 0 for no limit
+    stickiness: float
+    threshold: float  # a share of attention; 0 fills the budget
+    least: int  # pages that are taken whatever the threshold
+    shortlist: int  # the fewest groups on a shortlist; 0 scans every group
+    nearness: bool  # whether select must fill Call.nearness
+
+
+def make_rule(
+    layout: Layout, budget: int, stickiness: float, threshold: float, scan: str, nearness: bool
+) -> Rule:
+    masses = layout.sketch == TWO_BIT  # upper bounds are no masses, and have no first pass
+    shortlist = max(2 * budget // GROUP, SHORTEST_LIST) if masses and scan == "shortlist" else 0
+    least = min(budget // 2, MINIMUM) // layout.page
+    return Rule(budget, stickiness, threshold if masses else 0.0, least, shortlist, nearness)
+
+
+def most_pages(budget: int, cells: int, groups: int, page: int) -> int:
+    """What the budget leaves beside the window, for a query that sees `groups` sealed groups."""
+    return (budget - cells + groups * GROUP) // page
+
+
+def room_for_pages(budget: int, page: int) -> int:
+    """The most that `most_pages` can be."""
+    return (budget - FIRST - GROUP) // page
+
+
+def share_floor(threshold: float, pages: int) -> float:
+    """The share of attention that a page needs. All the pages below it hold at most
+    THRESHOLD_PAGES * threshold between them, at any length and page size."""
+    return threshold * min(1.0, THRESHOLD_PAGES / pages)
+
+
+def listed_groups(shortlist: int, groups: int) -> int:
+    """How many groups get the full scan. A first pass that spared under half would not pay."""
+    listed = max(groups // SHORTLIST_SHARE, shortlist)
+    return listed if 0 < 2 * shortlist < groups else groups
+
+
+def first_pass_quads(width: int) -> int:
+    """How many quads of neighbouring channels the first pass reads: half, in whole vectors."""
+    return min(round_up(width // 8, 4), MAX_QUADS)
