@@ -43,7 +43,8 @@ class Reader(StoppingCriteria):
     def __init__(
         self, model: Any, library: Library, scopes: Scopes, request: Request, chunk: int, given: int
     ) -> None:
-        """`given` is the length of the caller's prompt; an assistant's draft follows it."""
+        """`given` is the length of the caller's prompt; an assistant's draft follows it. With a
+        `chunk` of 0 the prompt is left in one piece."""
         assert request.cache is not None
         self._model, self._library, self._scopes = model, library, scopes
         self._request, self._cache = request, request.cache
@@ -66,7 +67,8 @@ class Reader(StoppingCriteria):
         self._hook.remove()
         call, stamp = PromptCall(kwargs), Stamp(model)
         self._request.prompt_tokens = self._given or call.length
-        if not call.can_split or stamp.adapters_vary or self._cache.get_seq_length():
+        splits = self._chunk and call.can_split and not stamp.adapters_vary
+        if not splits or self._cache.get_seq_length():  # prefix tuning fills it first
             self._report(0)
             return None
 

@@ -1,6 +1,7 @@
 """`enable`: one line after which a model's `generate` streams, and reads no text twice."""
 
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -11,6 +12,7 @@ from transformers import StoppingCriteriaList
 from .._base.files import StrPath
 from .._base.options import Options, parse_bytes, parse_size
 from .._hf.cache import StreamingCache
+from .._hf.chunking import why_not_in_chunks
 from .._hf.feeding import cache_keyword, default_chunk
 from .._hf.identity import Stamp, unwrapped
 from .._hf.rotary import regime
@@ -61,7 +63,9 @@ def enable(
     if reuse_dir is not None and (getattr(model, "tp_size", None) or 1) > 1:
         raise ValueError("tensor-parallel ranks could resume at unequal lengths; omit reuse_dir")
     trial = StreamingCache(model, **options)  # refuses a model or an option now, not in a request
-    if ram.limit or reuse_dir is not None:
+    if reason := why_not_in_chunks(model):
+        warnings.warn(f"every prompt will be read afresh and in one call: {reason}", stacklevel=2)
+    elif ram.limit or reuse_dir is not None:
         check_reusable(trial)
     disk = None if reuse_dir is None else DiskTier(reuse_dir, limit)
     return Switch(model, trial._options, Library(model, trial._options, ram, disk), size)
@@ -72,6 +76,7 @@ class Switch:
 
     def __init__(self, model: Any, options: Options, library: Library, chunk: int | None) -> None:
         self._model, self._options, self._library, self._chunk = model, options, library, chunk
+        self._splits = why_not_in_chunks(model) is None
         self._scopes = Scopes(model, options)
         if library.keeps:
             self._scopes.identity(Stamp(model))  # the one pass over the weights
@@ -146,7 +151,7 @@ class Switch:
         chunk = setting(self._model, kwargs, "prefill_chunk_size")
         if chunk is not None:
             chunk, kwargs["prefill_chunk_size"] = parse_size("prefill_chunk_size", chunk), None
-        chunk = chunk or self._chunk or default_chunk(self._model.device)
+        chunk = (chunk or self._chunk or default_chunk(self._model.device)) if self._splits else 0
         with self._lock:
             if request.cache is None:
                 request.cache = StreamingCache(self._model, **asdict(self._options))

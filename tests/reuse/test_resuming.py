@@ -59,6 +59,13 @@ def test_sliding_and_recurrent_layers_resume_at_checkpoints(
         assert reused(model, joined(document, prompt(30))) == 150  # where they parted before
 
 
+def test_layers_that_cannot_continue_read_each_prompt_whole():
+    layers = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}
+    model, ids = build("jamba", use_mamba_kernels=False, **layers), prompt(40)
+    with pytest.warns(UserWarning, match="Mamba-1"), enable(model, chunk=8, **EXACT):
+        assert [reused(model, ids), reused(model, ids)] == [0, 0]
+
+
 def test_a_long_answer_has_checkpoints_too(close_checkpoints):
     model = build("gemma3_text")
     with enable(model, **EXACT):
