@@ -14,9 +14,9 @@ from ..tiles import PANEL, Tiles
 from .cells import CODECS, Rows, as_bytes, digest_address, load_queries, page_address, queries_of
 from .codec import decode_key, decode_raw, decode_value
 from .compile import helper, inline, threaded_kernel
-from .panels import aligned_zeros, multiply, pair_columns, pair_rows, pairs_for, take_task
+from .panels import multiply, pair_columns, pair_rows, pairs_for, take_task
 from .simd import LANES, larger, load, multiply_add, prefetch, store
-from .vector_math import LOWEST, Array, capped, exp2
+from .vector_math import LOWEST, Array, aligned_zeros, capped, exp2
 
 _BLOCK = 64  # cells: their keys, a panel of queries and its logits fill a first-level cache
 _NO_SINKS, _CAUSAL = np.empty(0, np.float32), np.empty((0, 0, 0, 0), np.uint8)

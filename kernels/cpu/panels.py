@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..tiles import PANEL
-from .compile import helper, inline
+from .compile import inline
 from .simd import LANES, Vec, convert, has_feature, load, memory, store, view
 from .vector_math import Array
 
@@ -153,17 +153,6 @@ def pair_columns(rows: Array) -> None:
         halves = memory(np.int64(rows[row].ctypes.data), np.uint16)
         for at in range(0, rows.shape[1], LANES):
             store(halves, at, convert(_to_bfloat16(load(rows, (row, at))) >> 16, np.uint16))
-
-
-@helper
-def aligned_zeros(shape: tuple[int, ...]) -> Array:
-    """float32, starting on a cache line, so that no vector straddles two."""
-    size = 1
-    for extent in shape:
-        size *= extent
-    spare = np.zeros(size + LANES, np.float32)
-    start = -np.int64(spare.ctypes.data) % 64 // 4
-    return spare[start : start + size].reshape(shape)
 
 
 @intrinsic

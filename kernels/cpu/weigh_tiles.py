@@ -12,10 +12,10 @@ from ..tiles import PANEL, Tiles
 from .cells import digest_address
 from .compile import helper, inline, threaded_kernel
 from .half import from_half
-from .panels import aligned_zeros, multiply, pair_columns, pair_rows, pairs_for, take_task
+from .panels import multiply, pair_columns, pair_rows, pairs_for, take_task
 from .simd import LANES, larger, load, memory, prefetch, splat, store, total
 from .sketch import decode_sketch
-from .vector_math import LOWEST, Array, capped, exp2, log2, zeros
+from .vector_math import LOWEST, Array, aligned_zeros, capped, exp2, log2, zeros
 
 
 class _Call(NamedTuple):

@@ -17,7 +17,7 @@ _MOST_BUDGETS, _LEAST_BUDGETS = 2, 1 / 8
 _THRESHOLDS = 1
 # Between two samples, a head that copies moves on to the next page. So a page weighs at least this
 # share of its neighbours.
-_NEIGHBOUR = 1 / 32
+_NEIGHBOUR = 1 / 8
 
 
 def choose_pages(store: Store, options: Options, query: Query, tiles: Tiles, budget: int) -> Tensor:
