@@ -41,7 +41,9 @@ def prefill(
         reason = "with use_cache=False, generate feeds the whole sequence again at every step"
         raise refusal(cache._passes.model_type, reason, "pass use_cache=True")
     mask, held = inputs.get("attention_mask"), cache._length
-    total = getattr(config, "_mask_length", ids.shape[1]) if mask is None else mask.shape[1]
+    # transformers drops a mask of ones, and remembers its length.
+    masked = getattr(config, "_mask_length", 0) if mask is None else mask.shape[1]
+    total = masked or held + ids.shape[1]
     if held and total == ids.shape[1]:  # otherwise only the new tokens were passed, or embeddings
         _check_continues(cache, ids)
         if held <= _restarts_past(model) < total:
