@@ -1,4 +1,5 @@
 PYTHON ?= python3
+OUT ?= gpu-results
 BIN := .venv/bin
 READY := .venv/.ready
 
@@ -23,10 +24,9 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 
 # Installs and downloads nothing: PYTHON must have torch, Triton, transformers, numba and pytest.
+# PART names some parts, as in `make gpu-check PART="parity job"`, and OUT where their logs go.
 gpu-check:
-	$(PYTHON) -m kvstream_torch parity --device cuda
-	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -m gpu
-	$(PYTHON) -m kvstream_torch bench --device cuda --shape llama-3.2-1b --contexts 1k,32k,128k
+	$(PYTHON) -m benchmarks.gpu_check $(PART) --out "$(OUT)"
 
 $(READY): setup.py constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
