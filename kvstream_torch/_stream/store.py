@@ -147,9 +147,10 @@ class Store(StoreBuffers):
     def adopt_groups(self, shares: Sequence[Sequence[int]], own: list[int]) -> None:
         """Gives rows that have no groups their sealed ones, for the caller to fill: the leading
         groups of an earlier row, as (row, count), and then `own` new ones."""
-        new, rows = iter(self.arena.take(sum(own), self.kernels.locate)), []
+        new = iter(self.arena.take(sum(own), self.kernels.locate))
+        rows: list[list[SealedGroup]] = []
         for (source, shared), count in zip(shares, own, strict=True):
-            leading: list[SealedGroup] = rows[source][:shared] if shared else []
+            leading = rows[source][:shared] if shared else []
             self.arena.share(leading)
             rows.append([*leading, *islice(new, count)])
         self._add_groups(rows)
@@ -261,7 +262,8 @@ class Store(StoreBuffers):
         self.journal.keep_contents(self.window, self.table)
         sealed, order, kept = self.sealed(), rows.tolist(), []
         groups = [sealed[row] for row in order]
-        for old, new in zip_longest(self.groups, groups, fillvalue=[]):
+        absent: list[SealedGroup] = []  # a row that only one of the two batches has
+        for old, new in zip_longest(self.groups, groups, fillvalue=absent):
             kept.append(shared_prefix(old, new))
             self.arena.share(new[kept[-1] :])
             self.arena.release(old[kept[-1] :])

@@ -5,7 +5,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import asdict
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -56,7 +56,10 @@ class KVStream(torch.nn.Module):
 
     @property
     def length(self) -> int:
-        """Positions so far, padding included."""
+        """Positions so far, padding included. Under torch.compile it is an int64 scalar on the
+        device, since an int would be a constant of the graph."""
+        if torch.compiler.is_dynamo_compiling():
+            return cast(int, self._length_tensor())
         return self._engine.length if self._engine else 0
 
     def forward(
@@ -184,6 +187,7 @@ class KVStream(torch.nn.Module):
             self._events["reset"] += 1
         self._adopt(None)
 
+    @torch.compiler.disable
     def save(self, path: StrPath) -> None:
         """Writes a safetensors file, atomically and without copying the store."""
         save_stream(self, path)
@@ -198,6 +202,7 @@ class KVStream(torch.nn.Module):
         """
         return load_stream(cls, path, torch.empty(0, device=device).device, options)
 
+    @torch.compiler.disable
     def stats(self) -> Stats:
         """Counters and memory. This waits for the device."""
         if not self._engine:
@@ -265,12 +270,14 @@ class KVStream(torch.nn.Module):
         """`length` as an int64 scalar on the device, which neither waits nor breaks a graph."""
         return self._ticket.length()
 
+    @torch.compiler.disable
     def _real(self) -> Tensor:
         """bool [batch, length], False for padding."""
         if not self._engine:
             return torch.zeros(0, 0, dtype=torch.bool)
         return self._engine.store.sequences.real(self.length)
 
+    @torch.compiler.disable
     def _read(self) -> tuple[Tensor, Tensor]:
         """The keys and values [batch, kv_heads, length, head_dim], as attention would read them.
         Padding is zero."""
@@ -316,9 +323,10 @@ class KVStream(torch.nn.Module):
         ticket = Ticket(self, engine.store.device if engine else torch.device("cpu"))
         vars(self).update(_engine=engine, _reserved=reserved, _ticket=ticket)
 
+    @torch.compiler.disable
     def _with_engine(self, copy_engine: Callable[[Engine], Engine], memo: dict[int, Any]) -> Self:
         copy = memo[id(self)] = object.__new__(type(self))
-        state = deepcopy(
+        state: dict[str, Any] = deepcopy(
             self.__getstate__() | {"_engine": None, "_select_hooks": OrderedDict()}, memo
         )
         if self._engine:

@@ -19,10 +19,10 @@ class Decoder(torch.nn.Module):
         self.streams = torch.nn.ModuleList(KVStream(2, 32, **SPARSE) for _ in range(2))
 
     def forward(self, q, k, v):
-        start = self.streams[0]._length_tensor()
+        start = self.streams[0].length
         for stream in self.streams:
             q = q + stream(q, k, v, scale=0.2)
-        return q, start, self.streams[0]._length_tensor()
+        return q, start, self.streams[0].length
 
 
 @pytest.fixture
@@ -61,6 +61,18 @@ def test_prefill_masks_and_unused_results_go_through_the_graph(compiler):
     assert same_bits(compiled(KVStream(2, 32, **SPARSE)), play(KVStream(2, 32, **SPARSE)))
     with pytest.raises(ValueError, match="k has shape"):
         compiled(KVStream(1, 32))
+
+
+def test_the_length_still_serves_as_an_int_where_a_graph_may_break(compiler):
+    def positions(stream, qkv):
+        start = stream.length
+        stream(*qkv)
+        return torch.arange(start, stream.length), qkv[0][0, 0, : stream.length - start - 1, 0]
+
+    stream, qkv = KVStream(2, 32), random_qkv(3)
+    for start in (0, 3):
+        numbers, sliced = torch.compile(positions, backend=compiler)(stream, qkv)
+        assert numbers.tolist() == [start, start + 1, start + 2] and len(sliced) == 2
 
 
 def test_a_compiled_backward_is_refused_too(compiler):
