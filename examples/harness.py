@@ -61,9 +61,7 @@ def main(argv=None):
         print(f"{name}\n{make_table(report)}")
         results[name] = report["results"]
     if streamed.longest <= args.budget:
-        print(
-            f"Nothing was left out: no request passed {streamed.longest} tokens. Lower --budget."
-        )
+        print(f"Nothing was left out: no request passed {streamed.longest} tokens. Lower --budget.")
     return results
 
 

@@ -52,7 +52,7 @@ class _Softmax(NamedTuple):
     cells: Array  # int64 [_BLOCK]: ascending
     logits: Array  # [_BLOCK, PANEL]
     visible: Array  # [cells, queries]; empty for causal attention
-    first_cell: int
+    first_cell: np.int64
 
 
 def attend_tiles(

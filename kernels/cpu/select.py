@@ -110,7 +110,7 @@ def _rank(weights: Array, history: Array, previous: int, stickiness: float, rank
 
 @helper
 def _note_nearness(weights: Array, cut: float, nearness: Array) -> None:
-    per_cut = np.float32(1) / max(cut, np.float32(1e-30))
+    per_cut = np.float32(1) / np.maximum(cut, np.float32(1e-30))
     for page in range(len(nearness)):
         nearness[page] = max(nearness[page], min(weights[page] * per_cut, np.float32(1)))
 

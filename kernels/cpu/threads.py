@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from ctypes import CFUNCTYPE, c_int
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numba
@@ -55,8 +56,7 @@ def _after_fork() -> None:
             return
     except ValueError:  # the parent never started them
         return
-    from numba.np.ufunc import omppool
-
+    omppool = import_module("numba.np.ufunc.omppool")  # it exists only where OpenMP does
     if omppool.openmp_vendor == "GNU":
         threads = torch.get_num_threads()
         _lost_threads |= max(threads, _this_thread.threads) > 1

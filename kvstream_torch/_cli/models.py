@@ -55,8 +55,8 @@ class Checkpoint:
             StreamingCache(self.outline, **asdict(options))
 
     def plan(self, options: Options, tokens: int, chunk: int | None = None) -> Plan:
-        settings = {"dtype": self.dtype, "device": self.device, "prefill_chunk": chunk}
-        return plan(self.outline, tokens, **settings | asdict(options))
+        settings: dict[str, Any] = {"dtype": self.dtype, "device": self.device, **asdict(options)}
+        return plan(self.outline, tokens, prefill_chunk=chunk, **settings)
 
     def check_fits(
         self, options: Options, tokens: int, beside_dense: bool = False, chunk: int | None = None

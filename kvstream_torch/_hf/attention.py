@@ -32,7 +32,7 @@ def _streamed(
     if reason := _unsupported(module, handle, value, attention_mask, kwargs):
         raise refusal(passes.model_type, *reason)
     current = passes.current
-    assert current
+    assert current is not None
     if indices is not None:
         plan = Plan(current.padding)
     elif current.plan and (current.plan[0] is attention_mask or handle.readers):
@@ -59,7 +59,7 @@ def _streamed(
         out = _with_dense(out, plan, q, kv, handle, (scale, softcap, sinks))
     if handle.tiles > 1:
         out = out.unflatten(1, (-1, handle.tiles)).transpose(1, 2).flatten(1, 2)
-    out = (out if kv[1] is v else out[..., : v.shape[3]]).transpose(1, 2)
+    out = (out if kv[1] is v else out[..., : v.shape[3]]).transpose(1, 2).contiguous()
     return out if q is query else out.to(query.device)
 
 

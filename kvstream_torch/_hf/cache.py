@@ -1,59 +1,43 @@
 """StreamingCache: KVStream behind transformers' cache interface."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin, LinearAttentionCacheLayerMixin
 
 from .._base.files import StrPath
-from .._base.options import Options, parse_size
-from .._stream.journal import Journal
+from .._base.options import Options
 from .._stream.stats import Stats, combined
-from .._stream.stream import KVStream, together
+from .._stream.stream import KVStream
 from . import layers as streamed
 from . import saved, support
-from .changes import Step, detached, put_back
-from .forward import offset_holder
-from .history import History
-from .identity import Origin
+from .identity import unwrapped
+from .layered import LayeredCache
 from .layers import StreamedLayer
 from .passes import Passes
-from .rotary import regime_at, switches
+from .rotary import regime_at
 from .seams import install
 
 
-class StreamingCache(Cache):
+class StreamingCache(LayeredCache):
     """A drop-in cache for a transformers decoder. It takes the options of KVStream.
 
     Sliding and recurrent layers keep their stock caches, and the model is left as it was. A
     forward pass, `crop`, `reset` and a reordering each change every layer or none.
     """
 
-    max_cache_len = -1  # PEFT's word for a cache that grows
-
     def __init__(self, model: Any, **options: Any) -> None:
         self._options = Options.parse(**options)
-        self._origin = Origin(model)
-        model = self._origin.model
+        model = unwrapped(model)
         layers, config = support.stock_layers(model), support.text_config(model)
-        self._passes = Passes(model.config.model_type)
-        self._history = History(model.device)
+        passes = Passes(model.config.model_type)
         for index, layer in enumerate(layers):
             if support.is_streamed(layer, config):
-                layers[index] = self._streamed_layer(layer, config, index)
-        super().__init__(layers=layers)
-        self._sort_layers()
-        self._damaged = False
-        self._switches = switches(model)
-        self._sees = config is not model.config
-        self._has_offsets = offset_holder(model) is not None
-        # RecurrentGemma sets up its recurrent state on the model itself.
-        self._holds_all_state = not hasattr(model.base_model, "_setup_cache")
+                layers[index] = self._streamed_layer(layer, config, index, passes)
+        super().__init__(model, layers, passes)
         install(model)
         if not self._streamed:
             warnings.warn(
@@ -62,7 +46,7 @@ class StreamingCache(Cache):
                 stacklevel=2,
             )
 
-    def _streamed_layer(self, stock: Any, config: Any, index: int) -> StreamedLayer:
+    def _streamed_layer(self, stock: Any, config: Any, index: int, passes: Passes) -> StreamedLayer:
         indexed, options = support.is_indexed(stock, config), self._options
         if options.selector is None and not indexed:
             raise ValueError(
@@ -72,30 +56,10 @@ class StreamingCache(Cache):
         options = replace(options, selector=None) if indexed else options
         stream = KVStream(*support.head_shape(config, index), **asdict(options))
         if indexed:
-            return streamed.IndexedLayer(stream=stream, passes=self._passes)
+            return streamed.IndexedLayer(stream=stream, passes=passes)
         if support.is_hybrid(stock, config):
-            return streamed.HybridLayer(stream, self._passes, stock.number_of_states)
-        return StreamedLayer(stream, self._passes, getattr(config, "v_head_dim", None))
-
-    def _sort_layers(self) -> None:
-        """Takes stock of the layers, which must be empty."""
-        layers = self.layers
-        self._attending = [layer for layer in layers if isinstance(layer, CacheLayerMixin)]
-        self._streamed = [layer for layer in layers if isinstance(layer, StreamedLayer)]
-        self._stateful = [layer for layer in layers if type(layer) is not StreamedLayer]
-        self._blank = [detached(vars(layer)) for layer in layers]
-        for state in self._blank:
-            state.pop("stream", None)
-        self._passes.shares_mask = any(
-            not layer.is_sliding for layer in self._attending if layer not in self._streamed
-        )
-
-    @property
-    def streams(self) -> dict[int, KVStream]:
-        """The streamed layers, by their index in the model."""
-        self._take_back()
-        layers = enumerate(self.layers)
-        return {i: layer.stream for i, layer in layers if isinstance(layer, StreamedLayer)}
+            return streamed.HybridLayer(stream, passes, stock.number_of_states)
+        return StreamedLayer(stream, passes, getattr(config, "v_head_dim", None))
 
     @property
     def tokens(self) -> Tensor | None:
@@ -128,25 +92,6 @@ class StreamingCache(Cache):
             self.crop(kept - length)
         return kept
 
-    def reserve(self, tokens: int, *, recapture: bool = False) -> None:
-        """Makes room for this many positions in all, so that decoding up to there moves nothing.
-
-        A decode step can then be compiled as one graph. `reset` gives the room back. After
-        a CUDA graph was captured, growing needs `recapture=True`, as in KVStream.
-        """
-        tokens = max(parse_size("tokens", tokens, least=0), self._passes.reserved)
-        streams, history = self.streams.values(), self._history
-
-        def grow(journal: Journal) -> None:
-            for stream in streams:
-                if not stream._batch:
-                    journal.keep_attributes(stream)
-                stream.reserve(tokens, recapture=recapture)
-            history.fit(len(history.ids), tokens, history.ids.device)
-
-        together(streams, grow)
-        self._set_reserved(tokens)
-
     def stats(self) -> Stats:
         """Totals over the streamed layers."""
         return combined(stream.stats() for stream in self.streams.values())
@@ -161,182 +106,18 @@ class StreamingCache(Cache):
         """Resumes a saved cache. Options default to the saved; `format` and `page` are fixed."""
         return saved.load_cache(cls, path, model, options)
 
-    # The rest of transformers' protocol.
-
-    def update(
-        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
-    ) -> Any:
-        if self._passes.current is None:
-            self._take_back()
-            if not self._length:
-                self._origin.mark()
-        return self.layers[layer_idx].update(key_states, value_states, *args, **kwargs)
-
-    def __iter__(self) -> Iterator[tuple[Any, ...]]:
-        for layer in self.layers:
-            yield layer.keys, layer.values, getattr(layer, "_sliding_window_tensor", None)
-
-    def __getstate__(self) -> dict[str, Any]:
-        self._take_back()  # a copy of a lent tensor would not remember its edits
-        return vars(self)
-
-    @property
-    def is_compileable(self) -> bool:
-        """Whether `generate` may compile and capture a decode step."""
-        passes = self._passes
-        recording = any(getattr(layer, "record_past", False) for layer in self._stateful)
-        return passes.compileable and not passes.prompting and not recording
-
-    def get_query_offset(self, layer_idx: int = 0) -> Any:
-        layer = self.layers[layer_idx]
-        if self._passes.compileable and not self._passes.current and layer in self._streamed:
-            return layer.stream._length_tensor()  # `generate` is making a graph's mask
-        return self.get_seq_length(layer_idx)
-
-    def crop(self, tokens_to_remove: int) -> None:
-        """Removes the last `-tokens_to_remove` tokens."""
-        if (count := int(tokens_to_remove)) > 0:
-            raise ValueError(f"crop takes minus the number of tokens to remove, not {count}")
-        length = self._check_whole()
-        count = max(count, -length) if self._attending else count
-        if count or self._stateful:
-            cut = partial(self._history.crop, max(length + count, 0), length)
-            self._change(lambda layer: layer.crop(count), cut)
-
-    def reset(self) -> None:
-        self._finish(self._emptying(keep_reserve=False))
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self._reorder(lambda batch: torch.as_tensor(beam_idx))
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        self._reorder(lambda batch: torch.arange(batch).repeat_interleave(repeats))
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        self._reorder(partial(streamed.selected_rows, indices=indices))
-
-    # What the adapter's other parts use.
-
-    @property
-    def _length(self) -> int:
-        """On the host. transformers 5.17 does not count a recurrent layer's tokens."""
-        if self._streamed:
-            return self._streamed[0].stream.length
-        if self._attending:
-            return int(self._attending[0].get_seq_length())
-        first = self.layers[0]
-        return int(getattr(first, "cumulative_length_linear", first.has_previous_state[0]))
-
-    def _check_whole(self) -> int:
-        """The length, once every layer is known to have it."""
-        self._take_back()
-        length = self._length
-        if self._damaged:
-            cause = "a change to this cache was interrupted twice, or could not be undone"
-        elif self._streamed and any(layer.get_seq_length() != length for layer in self._attending):
-            cause = (
-                "this cache's layers hold unequal lengths, because a compiled forward pass was "
-                "interrupted or only some were filled by hand"
-            )
-        else:
-            return length
-        raise RuntimeError(f"{cause}; call cache.reset(), or load it again")
-
     def _reusable(self, regime: str) -> int:
         return self._history.reusable(self._length, regime) if self._attending else 0
 
     def _can_crop(self, count: int) -> bool:
         return not count or all(_can_crop(layer, count) for layer in self._stateful)
 
-    def _restart(self) -> None:
-        self._finish(self._emptying(keep_reserve=True))
-
-    def _emptying(self, keep_reserve: bool) -> list[Step]:
-        # On transformers 5.17 a stock layer's own reset zeroes its tokens, and keeps them.
-        steps: list[Step] = []
-        reserved = self._passes.reserved if keep_reserve else 0
-        for layer, blank in zip(self.layers, self._blank, strict=True):
-            state = detached(blank)
-            if isinstance(layer, StreamedLayer):
-                state["stream"] = stream = layer.stream
-                steps += [stream.reset, partial(stream.reserve, reserved)]
-            steps.append(put_back(layer, state))
-        history = History(self._history.ids.device)
-        history.fit(1, reserved, history.ids.device)
-        return [
-            *steps,
-            partial(setattr, self, "_history", history),
-            partial(self._set_reserved, reserved),
-        ]
-
-    def _finish(self, steps: list[Step]) -> None:
-        """Takes all the steps, even if it is interrupted once."""
-        steps = [*steps, partial(setattr, self, "_damaged", False)]
-        try:
-            self._damaged = True
-            for step in steps:
-                step()
-        except BaseException:
-            for step in steps:
-                step()
-            raise
-
-    def _change(self, each: Callable[[Any], None], history: Callable[[Journal], None]) -> None:
-        """Changes each layer and the history, or undoes it all."""
-
-        def change(journal: Journal) -> None:
-            for layer in self._stateful:
-                journal.on_failure(put_back(layer, detached(vars(layer))))
-            for layer in self.layers:
-                each(layer)
-            history(journal)
-
-        together((layer.stream for layer in self._streamed), change)
-
-    def _reorder(self, choose: Callable[[int], Tensor]) -> None:
-        if self._check_whole():
-            rows = choose(batch := _batch(self.layers))
-            history = partial(self._history.reorder, rows, batch)
-            self._change(lambda layer: layer.reorder_cache(rows), history)
-
-    def _set_reserved(self, tokens: int) -> None:
-        """Sliding layers and an indexer's keys change shape, and a rotary switch is the host's."""
-        fixed = [layer for layer in self._streamed if not hasattr(layer, "compressed_states")]
-        self._passes.reserved = tokens
-        self._passes.compileable = bool(
-            tokens and fixed and fixed == self._attending and not self._switches
-        )
-
-    def _take_back(self) -> None:
-        if self._passes.lent:
-            self._end_loans()
-
-    @torch.compiler.disable
-    def _end_loans(self) -> None:
-        if any(layer.edited for layer in self._streamed):
-            self._history.forget_ids()
-        for layer in self._streamed:
-            layer.take_back()
-        self._passes.lent = False
-
-
-def _is_recurrent(layer: Any) -> bool:
-    return isinstance(layer, LinearAttentionCacheLayerMixin)
-
 
 def _can_crop(layer: Any, count: int) -> bool:
-    if _is_recurrent(layer) or getattr(layer, "compression_tails", None):
+    if support.is_recurrent(layer) or getattr(layer, "compression_tails", None):
         return False
     if not getattr(layer, "is_sliding", False):
         return True
     length, window = layer.get_seq_length(), layer.sliding_window
     enough = layer.keys.shape[2] - count >= min(window - 1, length - count)
     return bool(enough and (layer.record_past or length < window))
-
-
-def _batch(layers: list[Any]) -> int:
-    for layer in layers:
-        if isinstance(layer, StreamedLayer):
-            return layer.stream._batch
-    held = (layer.conv_states[0] if _is_recurrent(layer) else layer.keys for layer in layers)
-    return next(len(tensor) for tensor in held if tensor is not None)

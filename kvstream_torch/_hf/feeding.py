@@ -47,12 +47,12 @@ def feed(
     cached tokens too. `progress` is told how many of `ids` are in, after each chunk.
     """
     device = model.device
-    ids = torch.atleast_2d(torch.as_tensor(ids, dtype=torch.long, device=device))
-    count, chunk = ids.shape[1], chunk or default_chunk(device)
+    rows = torch.atleast_2d(torch.as_tensor(ids, dtype=torch.long, device=device))
+    count, chunk = rows.shape[1], chunk or default_chunk(device)
     if count < 1 or keep < 1:
         raise ValueError(f"cannot feed {count} tokens and keep {keep}; both must be at least 1")
     fixed = {cache_keyword(model): cache, "use_cache": True}
-    trims = "logits_to_keep" in _arguments(type(unwrapped(model)))
+    trims = "logits_to_keep" in _arguments(unwrapped(model).__class__)
     if attention_mask is not None:
         attention_mask = attention_mask.to(device)
         positions = (attention_mask.long().cumsum(1) - 1).clamp(min=0)[:, -count:]
@@ -67,7 +67,7 @@ def feed(
             if attention_mask is not None:
                 given["attention_mask"] = attention_mask[:, : (end - count) or None]
                 given["position_ids"] = positions[:, start:end]
-            logits = model(input_ids=ids[:, start:end], **fixed, **given).logits
+            logits = model(input_ids=rows[:, start:end], **fixed, **given).logits
             if wanted > 0:
                 kept.append(logits[:, -wanted:])
             if progress:

@@ -2,18 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .changes import State, Step, detached, put_back
+from .layered import LayeredCache
 from .passes import Pass
 from .rotary import pinned_total, regime_at
-from .support import refusal
-
-if TYPE_CHECKING:
-    from .cache import StreamingCache
+from .support import offset_holder, refusal
 
 # Tensors that leave the keys a function of the ids. Token types only mark an image's tokens in a
 # model that sees, but a text model embeds them.
@@ -24,7 +22,7 @@ _MARKS = frozenset(("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_id
 
 
 def run_pass(
-    cache: "StreamingCache",
+    cache: LayeredCache,
     forward: Callable[..., Any],
     model: Any,
     args: tuple[Any, ...],
@@ -58,23 +56,18 @@ def run_pass(
     return output
 
 
-def offset_holder(model: Any) -> Any:
-    """Where Qwen-VL and its like keep how far images have moved the text's positions."""
-    return next((part for part in (model, model.base_model) if "rope_deltas" in vars(part)), None)
-
-
 def _capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def _begin(cache: "StreamingCache") -> tuple[int, list[State]]:
+def _begin(cache: LayeredCache) -> tuple[int, list[State]]:
     start = cache._check_whole()
     if not start:
         cache._origin.mark()
     return start, [detached(vars(layer)) for layer in cache._stateful]
 
 
-def _begin_in_graph(cache: "StreamingCache") -> tuple[None, list[State]]:
+def _begin_in_graph(cache: LayeredCache) -> tuple[None, list[State]]:
     """A graph cannot undo a pass that stops between layers, so the next one checks for that."""
     cache._take_back()
     if len(cache._streamed) > 1:
@@ -85,7 +78,7 @@ def _begin_in_graph(cache: "StreamingCache") -> tuple[None, list[State]]:
 
 
 def _record(
-    cache: "StreamingCache", start: int | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    cache: LayeredCache, start: int | None, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
     ids = args[0] if args else kwargs.get("input_ids")
     if not isinstance(ids, Tensor) or ids.dim() != 2 or ids.is_floating_point():
@@ -96,8 +89,8 @@ def _record(
             alone = False
     if start is None:
         if cache._streamed:
-            end = cache._streamed[0].stream._length_tensor()
-            cache._history.record_in_graph(end, ids, alone and not cache._switches)
+            length = cache._streamed[0].stream._length_tensor()
+            cache._history.record_in_graph(length, ids, alone and not cache._switches)
     elif (end := cache._length) == start + ids.shape[1]:
         regime = regime_at(cache._switches, max(end, pinned_total())) if cache._switches else ""
         cache._history.record(start, ids, alone, regime)
@@ -111,7 +104,7 @@ def _has_tensor(value: Any) -> bool:
     return isinstance(value, Tensor)
 
 
-def _undoing(cache: "StreamingCache", start: int, states: list[State]) -> list[Step]:
+def _undoing(cache: LayeredCache, start: int, states: list[State]) -> list[Step]:
     if not start:  # the batch size and dtype are free again
         return cache._emptying(keep_reserve=True)
     return [

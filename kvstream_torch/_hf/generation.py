@@ -1,18 +1,15 @@
 """What `generate` must do differently, or refuse, when it is given a StreamingCache."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from transformers import GenerationMixin
 
 from .feeding import CACHE_KEYWORDS, cache_keyword
-from .forward import offset_holder
+from .layered import LayeredCache
 from .rotary import rotating_as
-from .support import refusal
-
-if TYPE_CHECKING:
-    from .cache import StreamingCache
+from .support import offset_holder, refusal
 
 # Phi-3 and prefix tuning swap the cache out of a step's inputs. Ours also travels under this name.
 SPARE = "kvstream_cache"
@@ -21,7 +18,7 @@ SPARE = "kvstream_cache"
 _CHUNKS_RESUME = hasattr(GenerationMixin, "_maybe_prepare_encoder_kwargs_for_generation")
 
 
-def begin(cache: "StreamingCache", model: Any) -> None:
+def begin(cache: LayeredCache, model: Any) -> None:
     """Runs before `generate` reads the cache's length, or works out positions."""
     cache._check_whole()
     if cache._has_offsets and (holder := offset_holder(model)) is not None:
@@ -29,7 +26,7 @@ def begin(cache: "StreamingCache", model: Any) -> None:
 
 
 def prefill(
-    cache: "StreamingCache",
+    cache: LayeredCache,
     own: Callable[[], Any],
     model: Any,
     ids: Tensor,
@@ -75,7 +72,7 @@ def prefill(
     return outputs
 
 
-def check_speculation(cache: "StreamingCache", model: Any, config: Any) -> None:
+def check_speculation(cache: LayeredCache, model: Any, config: Any) -> None:
     if cache._length:
         raise ValueError(
             "speculative decoding feeds the whole prompt again, though the cache holds "
@@ -122,7 +119,7 @@ def _restarts_past(model: Any) -> int:
     return getattr(model.config, "original_max_position_embeddings", 0) if overrides else 0
 
 
-def _check_continues(cache: "StreamingCache", ids: Tensor) -> None:
+def _check_continues(cache: LayeredCache, ids: Tensor) -> None:
     """`generate` skips as many tokens as the cache holds, without looking at them."""
     held, history = cache._length, cache._history
     same = history.agreement(ids[:, :held]) if len(history.ids) in (1, len(ids)) else held

@@ -212,7 +212,7 @@ def _rotary_frequencies(module: Any) -> list[Tensor]:
 
 def _settings(config: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Flat, and as JSON gives them back."""
-    flat = {}
+    flat: dict[str, Any] = {}
     stretches = re.search("dynamic|longrope|yarn", str(config.get("rope_parameters")))
     for name, value in config.items():
         if _IDLE.search(str(name)) or (name == "max_position_embeddings" and not stretches):

@@ -99,7 +99,8 @@ def _restore_history(cache: Any, archive: Archive, model: Any) -> None:
 
 
 def _describe(layer: Any, prefix: str, entries: dict[str, Entry]) -> dict[str, Any]:
-    state = {"kind": type(layer).__name__, "attributes": pack(whole_state(layer), prefix, entries)}
+    state: dict[str, Any] = {"kind": type(layer).__name__}
+    state["attributes"] = pack(whole_state(layer), prefix, entries)
     if hasattr(layer, "stream"):
         state["stream"] = snapshot(layer.stream, f"{prefix}.stream", entries)
     return state

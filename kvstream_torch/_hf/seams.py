@@ -7,12 +7,11 @@ wrapper looks for a StreamingCache, a Handle or a streamed offset, and otherwise
 
 from collections.abc import Callable, Iterable
 from functools import partial, wraps
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from transformers import (
     AttentionInterface,
     AttentionMaskInterface,
-    Cache,
     GenerationMixin,
     PreTrainedModel,
 )
@@ -21,10 +20,8 @@ from . import generation
 from .attention import attend
 from .feeding import CACHE_KEYWORDS, cache_keyword, keyword_of
 from .forward import run_pass
+from .layered import LayeredCache
 from .masks import make_mask
-
-if TYPE_CHECKING:
-    from .cache import StreamingCache
 
 Method = Callable[..., Any]
 
@@ -100,17 +97,17 @@ def _speculate(own: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     return own(model, *args, **kwargs)
 
 
-def _ours(values: Iterable[Any]) -> "StreamingCache | None":
+def _ours(values: Iterable[Any]) -> LayeredCache | None:
     for value in values:
-        if isinstance(value, Cache) and hasattr(value, "_passes"):
-            return cast("StreamingCache", value)
+        if isinstance(value, LayeredCache):
+            return value
     return None
 
 
-def _named(kwargs: dict[str, Any], keyword: str) -> "StreamingCache | None":
+def _named(kwargs: dict[str, Any], keyword: str) -> LayeredCache | None:
     """Our cache under any of its names, moved to the one that the model takes."""
     for name in CACHE_KEYWORDS:
-        if name in kwargs and (cache := _ours((kwargs[name],))) is not None:
+        if isinstance(cache := kwargs.get(name), LayeredCache):
             kwargs[keyword] = kwargs.pop(name)
             return cache
     return None

@@ -86,3 +86,12 @@ def head_shape(config: Any, layer: int) -> tuple[int, int]:
     heads = config.num_attention_heads
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     return kv_heads, getattr(config, "head_dim", None) or config.hidden_size // heads
+
+
+def is_recurrent(layer: Any) -> bool:
+    return isinstance(layer, cache_utils.LinearAttentionCacheLayerMixin)
+
+
+def offset_holder(model: Any) -> Any:
+    """Where Qwen-VL and its like keep how far images have moved the text's positions."""
+    return next((part for part in (model, model.base_model) if "rope_deltas" in vars(part)), None)

@@ -100,8 +100,9 @@ def plan(
         parsed,
     )
     remedy = job if job.fits else _remedy(job)
-    changes = remedy and dict(remedy.settings.items() - job.settings.items())
-    changes = changes and {name: changes[name] for name in _FLAGS if name in changes}
+    changes = None
+    if remedy:
+        changes = {name: v for name, v in remedy.settings.items() if v != job.settings[name]}
     return Plan(
         fits=job.fits,
         changes=changes,

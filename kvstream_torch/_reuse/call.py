@@ -19,7 +19,8 @@ class PromptCall:
         self.kwargs = kwargs
         self._given = {name: value for name, value in kwargs.items() if _is_given(value)}
         inputs = next((self._given[name] for name in _INPUTS if name in self._given), None)
-        self.rows, self.length = (0, 0) if inputs is None else inputs.shape[:2]
+        self.rows: int = 0 if inputs is None else inputs.shape[0]
+        self.length: int = 0 if inputs is None else inputs.shape[1]
         self.has_token_types = "token_type_ids" in self._given
 
     @property

@@ -32,7 +32,7 @@ class DiskTier:
         if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
             raise ValueError(f"reuse_dir must be the path of a folder, not {folder!r}")
         self.folder, self.limit = expanded(folder).resolve() / _SUBFOLDER, limit
-        self._index: dict[str, tuple[tuple[int, ...], Stored]] = {}  # with each file's signature
+        self._index: dict[str, tuple[tuple[int, int, int], Stored]] = {}  # with its signature
         self._seen: dict[str, os.stat_result] = {}  # the files when `_prompts` last looked
         try:
             with self._lock():

@@ -5,6 +5,7 @@ import operator
 from functools import update_wrapper
 from typing import Any
 
+from torch import Tensor
 from transformers import GenerationMixin
 
 from .._hf.feeding import CACHE_KEYWORDS
@@ -70,4 +71,4 @@ def setting(model: Any, kwargs: dict[str, Any], name: str) -> Any:
 def prompt_length(kwargs: dict[str, Any]) -> int:
     """0 where the caller gives none."""
     given = (kwargs.get(name) for name in ("inputs_embeds", "inputs", "input_ids"))
-    return next((value.shape[1] for value in given if getattr(value, "ndim", 0) > 1), 0)
+    return next((x.shape[1] for x in given if isinstance(x, Tensor) and x.dim() > 1), 0)

@@ -55,8 +55,9 @@ class Held(Prefix):
     @cached_property
     def blocks(self) -> dict[object, int]:
         """Its bytes in RAM and on the device. Prefixes that share memory share keys."""
-        states = {id(state): state_bytes(state) for state in self.checkpoints.values()}
-        return {**held_blocks(self.streams.values()), **states, id(self.tokens): self.tokens.nbytes}
+        blocks = held_blocks(self.streams.values())
+        blocks.update((id(state), state_bytes(state)) for state in self.checkpoints.values())
+        return blocks | {id(self.tokens): self.tokens.nbytes}
 
 
 AnyPrefix = TypeVar("AnyPrefix", bound=Prefix)

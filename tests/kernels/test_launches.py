@@ -69,8 +69,8 @@ def test_a_step_is_fixed_launches_and_no_synchronisation(evict, monkeypatch):
             ]
         )
         launches.clear()
-    order = ["_append", "_scan", "_grade", "_gather", "_select", "_resolve", "_fetch", "_attend", "_merge"]
-    assert [launch[0] for launch in steps[0]] == order
+    order = "_append _scan _grade _gather _select _resolve _fetch _attend _merge"
+    assert " ".join(launch[0] for launch in steps[0]) == order
     assert all(step == steps[0] for step in steps)
 
 

@@ -40,7 +40,7 @@ def test_planted_faults_are_found(fault):
     ],
 )
 def test_no_kernel_races_or_leaves_its_buffers(options, poison):
-    """Two rows, one padded; a prefill; a seal within a draft; evictions and overflows; a poisoned row."""
+    """Padding, a prefill, a seal within a draft, evictions, overflows and a poisoned row."""
     qkv = random_qkv(337, batch=2, heads=1, members=3, dim=48)
     qkv[1][1, :, 200:, 7] += 500  # the later groups are levelled
     for tensor in qkv:

@@ -40,7 +40,9 @@ class Reply:
     async def events(self) -> AsyncIterator[str]:
         job, options = self.job, self.job.request.stream_options
         with_usage = bool(options and options.include_usage)
-        head = self.head | ({"object": "chat.completion.chunk"} if self.chat else {})
+        head: dict[str, Any] = self.head | (
+            {"object": "chat.completion.chunk"} if self.chat else {}
+        )
         head |= {"usage": None} if with_usage else {}
 
         def chunk(delta: dict[str, str], finish_reason: str | None = None) -> str:
