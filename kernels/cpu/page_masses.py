@@ -6,9 +6,7 @@ import numpy as np
 
 from ..layout import GROUP, Layout
 from ..rule import MAX_QUADS
-from .cells import (
-    HEAD_BLOCK,
-)
+from .cells import HEAD_BLOCK
 from .code_sums import STRETCH, Four, best_of, code_sums, store_levels
 from .compile import helper, inline
 from .half import from_half

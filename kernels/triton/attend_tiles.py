@@ -1,7 +1,7 @@
 """Flash attention for tiles, over a past that crosses the bus once and in bounded pieces.
 
-For each piece, the pages that any tile chose are staged on the device, still quantised, and every
-tile adds its own to a running softmax. The raw cells come last, and finish it.
+For each piece, the pages that any tile chose are decoded onto the device, and every tile adds its
+own to a running softmax. The raw cells come last, and finish it.
 """
 
 import torch
@@ -21,13 +21,12 @@ from .common import (
     digest_address,
     dot_type,
     page_address,
-    pointer,
     tuning,
 )
 from .launch import entry
 from .softmax import narrow, weigh
 
-WORDS = tl.constexpr(1024)  # int32 words in flight for each program that stages a page
+STAGED_CELLS = tl.constexpr(16)  # for each program
 _STAGE_BYTES = 2**26
 
 
@@ -50,14 +49,17 @@ def attend_tiles(
     constants = {"L": shape, "MEMBERS": members, "CAPPED": bool(query.softcap), "DOT": dot}
     constants |= {"ROWS": rows, "CELLS": cells, "BLOCK_W": width, **tuning(8, 255)}
 
-    piece = max(min(_STAGE_BYTES // (heads * shape.page_bytes), pages), 1)
-    staged = out.new_empty(heads, piece, shape.page_bytes, dtype=torch.uint8)
+    dtype = torch.float32 if exact else out.dtype
+    piece = _STAGE_BYTES // (heads * 2 * shape.page * shape.width * dtype.itemsize)
+    piece = max(min(piece, pages), 1)
+    staged = out.new_empty(heads, piece * shape.page, 2, shape.width, dtype=dtype)
     for first in range(0, pages, piece):
         flags = chosen[..., first : first + piece]
         size, wanted = flags.shape[2], flags.any(1).to(torch.uint8)
         listed = (~flags).to(torch.uint8).argsort(stable=True).int()  # the chosen first, ascending
-        _stage[(size, heads)](table, wanted, staged, first, piece, shape, **tuning(4))
-        pieces = staged, table, listed, flags.sum(2, dtype=torch.int32), first, size, piece
+        grid = -(-size * shape.page // STAGED_CELLS.value), heads
+        _stage[grid](table, wanted, staged, first, size, piece, shape, width, **tuning(4, 255))
+        pieces = staged, listed, flags.sum(2, dtype=torch.int32), first, size, piece
         _attend_pages[(blocks, count, heads)](*shared, *pieces, **constants)
     raw = tiles.raw, tiles.raw.shape[2], tiles.skipped, tiles.first_cell
     _attend_tiles[(blocks, count, heads)](*shared, *raw, query.sinks, out, **constants)
@@ -65,19 +67,33 @@ def attend_tiles(
 
 @entry(unaligned=["table"])
 def _stage(
-    table: tl.tensor, wanted: tl.tensor, staged: tl.tensor, first: int, room: int, L: tl.constexpr
+    table: tl.tensor,
+    wanted: tl.tensor,
+    staged: tl.tensor,
+    first: int,
+    size: int,
+    room: int,
+    L: tl.constexpr,
+    BLOCK_W: tl.constexpr,
 ) -> None:
-    index, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    if tl.load(wanted + head * tl.num_programs(0) + index) != 0:
-        source = pointer(page_address(table, head, first + index, True, L), tl.int32)
-        target = pointer(staged.to(tl.int64) + (head * room + index) * L.page_bytes, tl.int32)
-        for start in range(0, L.page_bytes // 4, WORDS):
-            word = start + tl.arange(0, WORDS)
-            inside = word < L.page_bytes // 4
-            tl.store(target + word, tl.load(source + word, inside), inside)
+    """Decodes the wanted ones of `size` pages, from page `first` on."""
+    cell = tl.program_id(0) * STAGED_CELLS + tl.arange(0, STAGED_CELLS)
+    head, page, within = tl.program_id(1).to(tl.int64), cell // L.page, cell % L.page
+    valid = tl.load(wanted + head * size + page, page < size, 0) != 0
+    if tl.max(valid.to(tl.int32)) == 0:
+        return
+    pages = page_address(table, head, first + page, valid, L)
+    digests = digest_address(table, head, (first + page) // L.group_pages, valid, L)
+    channel = tl.arange(0, BLOCK_W)[None, :]
+    rows = staged + (head * room * L.page + cell)[:, None] * (2 * L.width) + channel
+    inside = valid[:, None] & (channel < L.width)
+    keys = decode(pages, within, digests, valid, 0, L, False, BLOCK_W)
+    tl.store(rows, narrow(keys, staged.dtype.element_ty), inside)
+    values = decode(pages, within, digests, valid, 0, L, True, BLOCK_W)
+    tl.store(rows + L.width, narrow(values, staged.dtype.element_ty), inside)
 
 
-@entry(unaligned=["q", "table"])
+@entry(unaligned=["q"])
 def _attend_pages(
     q: tl.tensor,
     bounds: tl.tensor,
@@ -88,7 +104,6 @@ def _attend_pages(
     scale: float,
     softcap: float,
     staged: tl.tensor,
-    table: tl.tensor,
     listed: tl.tensor,
     counts: tl.tensor,
     first: int,
@@ -111,23 +126,24 @@ def _attend_pages(
         return
     queries = _load_queries(q, q_strides, bounds, L, MEMBERS, ROWS, BLOCK_W).to(DOT)
     own, sums, peak, mass = _load_state(state, L, ROWS, BLOCK_W)
+    channel = tl.arange(0, BLOCK_W)[None, :]
+    staged += head * room * L.page * 2 * L.width
     start = 0
     while start < end:
         index = start + tl.arange(0, CELLS)
         valid, within = index < end, index % L.page
         page = tl.load(listed + task * size + index // L.page, valid, 0)
-        pages = staged.to(tl.int64) + (head * room + page) * L.page_bytes
-        digests = digest_address(table, head, (first + page) // L.group_pages, valid, L)
+        rows = staged + ((page * L.page + within)[:, None] * (2 * L.width) + channel)
+        inside = valid[:, None] & (channel < L.width)
         seen = valid[None, :]
         if visible is not None:
             cell = FIRST + (first + page) * L.page + within
             seen = _marked(visible, visible_strides, cell, position, seen & real[:, None])
-        keys = narrow(decode(pages, within, digests, valid, 0, L, False, BLOCK_W), DOT)
+        keys = tl.load(rows, inside, 0.0)
         weights, shrink, peak, mass = weigh(queries, keys, seen, peak, mass, scale, softcap, CAPPED)
-        values = narrow(decode(pages, within, digests, valid, 0, L, True, BLOCK_W), DOT)
+        values = tl.load(rows + L.width, inside, 0.0)
         sums = tl.dot(weights, values, sums * shrink, input_precision="ieee")
         start += CELLS
-    channel = tl.arange(0, BLOCK_W)[None, :]
     tl.debug_barrier()
     tl.store(own[:, None] + channel, sums, channel < L.width)
     tl.store(own + L.width, peak)
@@ -192,9 +208,8 @@ def _attend_tiles(
     highest = tl.maximum(peak, sink)
     # With nothing seen, the absent sink takes all the mass and the output is zero.
     share = tl.exp2(peak - highest) / (mass * tl.exp2(peak - highest) + tl.exp2(sink - highest))
-    out += ((token.to(tl.int64) * tl.num_programs(2) + head) * MEMBERS + member)[
-        :, None
-    ] * L.head_dim
+    row = (token.to(tl.int64) * tl.num_programs(2) + head) * MEMBERS + member
+    out += row[:, None] * L.head_dim
     result = narrow(sums * share[:, None], out.dtype.element_ty)
     tl.store(out + channel, result, real[:, None] & (channel < L.head_dim))
 

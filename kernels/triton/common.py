@@ -36,11 +36,18 @@ def block_width(shape: layout.Layout) -> int:
 def tuning(warps: int, registers: int = 128, exact: bool = False) -> dict[str, int]:
     """Launch options. An `exact` kernel fuses no multiply-add, to write the reference's bits."""
     options = {"num_warps": warps, "enable_fp_fusion": not exact}
-    if triton.knobs.runtime.interpret:
-        return options
-    if triton.runtime.driver.active.get_current_target().backend == "cuda":
+    if capability():
         options["maxnreg"] = registers  # left to guess, ptxas spills to reach a round occupancy
     return options
+
+
+@cache
+def capability() -> int | None:
+    """An NVIDIA GPU's compute capability, such as 90. None on other GPUs and when interpreted."""
+    if triton.knobs.runtime.interpret:
+        return None
+    target = triton.runtime.driver.active.get_current_target()
+    return int(target.arch) if target.backend == "cuda" else None
 
 
 def marked_heads(choice: Choice) -> int:

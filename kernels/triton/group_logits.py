@@ -3,11 +3,16 @@
 import triton
 import triton.language as tl
 
-from .common import GROUP, pointer
+from .common import GROUP, capability, pointer
 
 WARPS = tl.constexpr(4)  # and so groups at a time
 STRETCH = tl.constexpr(16)  # groups to a program
 STAGES = tl.constexpr(2)  # of the loop's pipeline
+
+
+def code_type() -> tl.dtype:
+    """Triton multiplies int8 from sm_80 on. float16 holds codes and levels exactly too."""
+    return tl.float16 if (capability() or 80) < 80 else tl.int8
 
 
 @triton.jit

@@ -17,7 +17,7 @@ from .common import (
     sealed_groups,
     tuning,
 )
-from .group_logits import STAGES, STRETCH, WARPS, load_codes, load_halves
+from .group_logits import STAGES, STRETCH, WARPS, code_type, load_codes, load_halves
 from .launch import entry
 from .rank import listed_groups
 from .shortlist import shortlist
@@ -53,6 +53,7 @@ def scan(store: StoreBuffers, query: Query, selection: Selection) -> None:
         heads,
         members,
         bool(query.softcap),
+        code_type(),
         power_of_two(members),
         block_width(store.layout),
         **tuning(WARPS.value, 255),
@@ -81,6 +82,7 @@ def _scan(
     HEADS: tl.constexpr,
     MEMBERS: tl.constexpr,
     CAPPED: tl.constexpr,
+    CODE: tl.constexpr,
     BLOCK_G: tl.constexpr,
     BLOCK_W: tl.constexpr,
 ) -> None:
@@ -117,7 +119,7 @@ def _scan(
             peak = tl.max(weights, 1)
             masses = tl.exp2(weights - peak[:, None, :])
         else:
-            logits = capped(_sketched_logits(queries, sketches, L), softcap, CAPPED)
+            logits = capped(_sketched_logits(queries, sketches, L, CODE), softcap, CAPPED)
             peak = tl.max(logits, 1)
             shares = tl.exp2(logits - peak[:, None, :])
             masses = tl.sum(tl.reshape(shares, (WARPS, L.group_pages, L.page, BLOCK_G)), 2)
@@ -129,7 +131,9 @@ def _scan(
 
 
 @triton.jit
-def _sketched_logits(queries: tl.tensor, sketches: tl.tensor, L: tl.constexpr) -> tl.tensor:
+def _sketched_logits(
+    queries: tl.tensor, sketches: tl.tensor, L: tl.constexpr, CODE: tl.constexpr
+) -> tl.tensor:
     """[groups, GROUP, heads]. Cells are the tall side of the dot, so few lanes go to padding."""
     channel = tl.arange(0, queries.shape[1])
     slopes = queries[None] * load_halves(sketches + 2 * L.width, channel, L)
@@ -138,7 +142,7 @@ def _sketched_logits(queries: tl.tensor, sketches: tl.tensor, L: tl.constexpr) -
     centres = queries[None] * load_halves(sketches, channel, L)
     offset = tl.sum(centres - (1.5 * unit)[:, :, None] * levels, 2)
     codes = load_codes(sketches, tl.arange(0, queries.shape[1] // 4), L)
-    dots = tl.dot(codes, tl.permute(levels.to(tl.int8), (0, 2, 1))).to(tl.float32)
+    dots = tl.dot(codes.to(CODE), tl.permute(levels.to(CODE), (0, 2, 1))).to(tl.float32)
     return dots * unit[:, None, :] + offset[:, None, :]
 
 

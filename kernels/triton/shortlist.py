@@ -18,13 +18,7 @@ from .common import (
     sealed_groups,
     tuning,
 )
-from .group_logits import (
-    STAGES,
-    STRETCH,
-    WARPS,
-    load_codes,
-    load_halves,
-)
+from .group_logits import STAGES, STRETCH, WARPS, code_type, load_codes, load_halves
 from .launch import entry
 from .rank import listed_groups, rank
 from .window_mass import weigh_window
@@ -54,6 +48,7 @@ def shortlist(store: StoreBuffers, query: Query, selection: Selection) -> None:
         heads,
         members,
         bool(query.softcap),
+        code_type(),
         quads,
         power_of_two(members),
         block_width(store.layout),
@@ -82,6 +77,7 @@ def _estimate(
     HEADS: tl.constexpr,
     MEMBERS: tl.constexpr,
     CAPPED: tl.constexpr,
+    CODE: tl.constexpr,
     QUADS: tl.constexpr,
     BLOCK_G: tl.constexpr,
     BLOCK_W: tl.constexpr,
@@ -123,14 +119,14 @@ def _estimate(
         1.5 * tl.sum(levels, 1),
         tl.rsqrt(tl.maximum(tl.sum(levels * levels, 1), 1)),
     )
-    levels = tl.broadcast_to(tl.trans(levels.to(tl.int8))[None], (WARPS, 4 * BLOCK_Q, BLOCK_G))
+    levels = tl.broadcast_to(tl.trans(levels.to(CODE))[None], (WARPS, 4 * BLOCK_Q, BLOCK_G))
     for step in tl.range(STRETCH // WARPS, num_stages=STAGES):
         # Past the end the last group is read again, so that no load needs a mask.
         group = first + step * WARPS + tl.arange(0, WARPS)
         sketches = digest_address(table, head, tl.minimum(group, sealed - 1), True, L) + L.sketch_at
         centre = tl.sum(queries[None] * load_halves(sketches, tl.arange(0, BLOCK_W), L), 2)
         own = queries[None] * load_halves(sketches + 2 * L.width, tl.arange(0, BLOCK_W), L)
-        dots = tl.max(tl.dot(load_codes(sketches, quads, L), levels), 1).to(tl.float32)
+        dots = tl.max(tl.dot(load_codes(sketches, quads, L).to(CODE), levels), 1).to(tl.float32)
         standing = tl.maximum(dots - middle[None, :], 0.0) * per_length[None, :]
         best = centre + standing * tl.sqrt(tl.sum(own * own, 2))
         best, centre = capped(best, softcap, CAPPED), capped(centre, softcap, CAPPED)

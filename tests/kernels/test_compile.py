@@ -5,10 +5,13 @@ import json
 import pytest
 
 from kvstream_torch.kernels.backend import Kernels
+from kvstream_torch.kernels.triton.group_logits import WARPS
 from tests.helpers import output_of
 
-EVERY_KERNEL = {*Kernels.__annotations__, "merge", "stage", "attend_pages"}
+EVERY_KERNEL = {*Kernels.__annotations__, "merge", "stage", "attend_pages", "estimate"}
 SHARED_BYTES = {"sm_61": 48 * 1024, "gfx942": 64 * 1024, "gfx1100": 64 * 1024}
+# Bytes. A few addresses wait on the stack while the loop runs, which does not touch them.
+SPILLED = {("sm_80", "attend_pages"): 64, ("sm_80", "attend_tiles"): 64}
 
 
 @pytest.mark.parametrize(
@@ -24,10 +27,12 @@ def test_every_kernel_compiles(target):
         for name, facts in kernels.items():
             assert facts["shared"] <= SHARED_BYTES.get(target, 99 * 1024), (case, name)
             assert facts["binaries"] == 1, (case, name)
-            assert not (tuned and facts["spilled"]), (case, name)
+            assert not tuned or facts["spilled"] <= SPILLED.get((target, name), 0), (case, name)
         for name in {"fetch", "attend"} & kernels.keys() if tuned else ():
             assert kernels[name]["wide_loads"], (case, name)
             assert case == "indices" or not kernels[name]["byte_loads"], (case, name)
     if tuned:
         assert report["default+"]["scan"]["tensor_cores"]
         assert report["default+"]["attend"]["tensor_cores"]
+    if target == "sm_90":
+        assert report["default+"]["scan"]["loop"] <= 300 * WARPS.value  # a turn takes WARPS groups

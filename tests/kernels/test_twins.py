@@ -133,7 +133,8 @@ def test_both_passes_of_a_long_scan_and_the_threshold(backend, groups, dim, memb
     q, k, v = random_qkv(length, heads=1, members=members, dim=dim)
     k *= torch.rand(1, 1, groups + 2, 1).repeat_interleave(64, 2).roll(16, 2)[:, :, :length] + 1
     q = q[:, :, -1:] + 0.3 * q[:, :, -draft:]
-    options = {"budget": 512, "threshold": 0.004, "page": page, "evict": "forecast"}
+    threshold = 0.004 if groups > 100 else 0.02  # above an even share
+    options = {"budget": 512, "threshold": threshold, "page": page, "evict": "forecast"}
     sides = []
     for name in (backend, "reference"):
         device = device_of(name)

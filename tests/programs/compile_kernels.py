@@ -34,6 +34,12 @@ CASES = {  # name: (dtype, head_dim, query heads per KV head, options)
 }
 
 
+def longest_loop(sass):
+    """The instructions that one warp runs in a turn of it. Each is 16 bytes."""
+    branches = re.findall(r"/\*(\w+)\*/.*\bBRA\b.* 0x(\w+) *;", sass)
+    return max((int(at, 16) - int(to, 16)) // 16 + 1 for at, to in branches)
+
+
 def describe(kernel):
     facts = {"shared": kernel.metadata.shared}
     if "cubin" not in kernel.asm:
@@ -44,6 +50,9 @@ def describe(kernel):
         cubin.flush()
         tool = triton.knobs.nvidia.cuobjdump.path
         usage = subprocess.check_output([tool, "--dump-resource-usage", cubin.name], text=True)
+        if kernel.name in ("_scan", "_estimate"):  # disassembling them all would take long
+            sass = subprocess.check_output([tool, "--dump-sass", cubin.name], text=True)
+            facts["loop"] = longest_loop(sass)
     return facts | {
         "size": len(kernel.asm["cubin"]),
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
@@ -57,7 +66,9 @@ def describe(kernel):
 def exercise(case, prefills):
     """Calls of several lengths, strides and alignments, at several sizes of context."""
     dtype, head_dim, members, options = CASES[case]
-    stream = KVStream(2, head_dim, backend="triton", **{"budget": 4096} | options)
+    stream = KVStream(
+        2, head_dim, backend="triton", **{"budget": 2048, "scan": "shortlist"} | options
+    )
     for past, (offset, step) in ((8400, (0, 1)), (1025, (1, 2))):
         stream.append(*torch.zeros(2, 1, 2, past, head_dim, dtype=dtype))
         for tokens in (*prefills, 1, 3, 16):
