@@ -47,7 +47,8 @@ def test_links_lead_somewhere(page):
 
 def test_the_public_names():
     names = ["KVStream", "StreamingCache", "dump_kv_select", "read_trace", "replay"]
-    assert kvstream_torch.__all__ == names
+    names += ["enable", "evaluate", "plan"]
+    assert kvstream_torch.__all__ == sorted(names)
     assert all(callable(getattr(kvstream_torch, name)) and name in TEXT for name in names)
 
 

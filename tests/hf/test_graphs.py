@@ -32,7 +32,7 @@ def padded_prompt(length, padded=True):
 def test_one_graph_serves_seals_and_evictions(padded):
     model, ids = tiny(), padded_prompt(470, padded)
     mask = {"attention_mask": ids != 0} if padded else {}  # one mask, of the final length
-    cache = StreamingCache(model, **SPARSE)
+    cache = StreamingCache(model, budget=256, resident=192)
     model(ids[:, :400], past_key_values=cache, **mask)
     eager = copy.deepcopy(cache)
     assert not cache.is_compileable
@@ -55,7 +55,8 @@ def test_generate_compiles_a_reserved_cache_once(family):
     options = {"tokens": 70, "prefill_chunk_size": 256}
     expected = generated_logits(model, StreamingCache(model, **SPARSE), ids, **options)
     counter = CompileCounterWithBackend("aot_eager")
-    config = transformers.CompileConfig(fullgraph=True, backend=counter, mode=None)
+    # `generate` copies its config deeply, which spares a function.
+    config = transformers.CompileConfig(fullgraph=True, backend=lambda *a: counter(*a), mode=None)
     config._compile_all_devices = True
     cache = StreamingCache(model, **SPARSE)
     cache.reserve(410)  # `generate` adds what is missing

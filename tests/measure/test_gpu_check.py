@@ -10,7 +10,8 @@ from tests.helpers import ROOT, output_of
 
 
 def test_every_part_runs_with_only_the_core_packages():
-    printed = output_of("-m", "tests.programs.rehearse_gpu_check", env={"HF_HUB_OFFLINE": "1"})
+    bare = {"HF_HUB_OFFLINE": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    printed = output_of("-m", "tests.programs.rehearse_gpu_check", env=bare)
     for expected in (
         "\nPASS\n",
         "first token s",

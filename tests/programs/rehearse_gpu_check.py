@@ -12,7 +12,7 @@ SMALLER = {  # a later flag takes the place of an earlier one
     "--job": "--device cpu --contexts 600 --tokens 2 --kv-budget 256",
     "--contexts": "--device cpu --contexts 600 --tokens 2 --kv-budget 256 --attention 1x2x32",
     "benchmarks.prefill": "--device cpu --past 600 --attention 1x2x32 --options budget=256",
-    "pytest": "--collect-only -p no:xdist",
+    "pytest": "--collect-only",
 }
 
 

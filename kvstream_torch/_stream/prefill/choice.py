@@ -6,8 +6,9 @@ from torch.nn.functional import max_pool1d, pad
 
 from ..._base.options import Options
 from ...kernels.buffers import Query
-from ...kernels.layout import FIRST, LOG2_E, MINMAX, round_up
+from ...kernels.layout import FIRST, LOG2_E, round_up
 from ...kernels.reference.cells import capped
+from ...kernels.rule import THRESHOLD_PAGES
 from ...kernels.tiles import PANEL, TILE, Tiles
 from ..store import Store
 
@@ -38,9 +39,9 @@ def choose_pages(store: Store, options: Options, query: Query, tiles: Tiles, bud
         top = weights.topk(count, sorted=False).indices
         return torch.zeros_like(weights, dtype=torch.bool).scatter_(2, top, True)
 
-    # An upper bound says nothing of a page's share.
-    threshold = 0 if store.layout.sketch == MINMAX else _THRESHOLDS * options.threshold
-    return (heaviest(_LEAST_BUDGETS) | heaviest(_MOST_BUDGETS) & (weights >= threshold)) & exists
+    threshold = _THRESHOLDS * options.rule(store.layout).threshold
+    floors = threshold * (THRESHOLD_PAGES / tiles.bounds[:, 2, None].clamp(min=THRESHOLD_PAGES))
+    return (heaviest(_LEAST_BUDGETS) | heaviest(_MOST_BUDGETS) & (weights >= floors)) & exists
 
 
 def _samples(query: Query, tiles: Tiles, width: int) -> tuple[Tensor, Tensor]:
