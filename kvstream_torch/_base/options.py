@@ -26,14 +26,14 @@ class Options:
     resident: int = 32768
     evict: str = "clock"
     half_life: float = 64.0
-    budget: int | None = 4096
+    budget: int | None = 8192
     selector: str | None = "sketch"
     stickiness: float = 4.0
     page: int = 16
     backend: str = "auto"
     prefill: str = "sparse"
-    threshold: float = 0.0
-    scan: str = "full"
+    threshold: float = 2e-4
+    scan: str = "shortlist"
 
     @classmethod
     def parse(cls, **given: Any) -> "Options":

@@ -15,7 +15,7 @@ from ..store import Store
 _SAMPLE_EVERY = 8  # positions, for each query head
 # A tile's pages serve many queries, so it may take more of them than one query may.
 _MOST_BUDGETS, _LEAST_BUDGETS = 2, 1 / 8
-_THRESHOLDS = 1
+_THRESHOLDS = 1 / 2  # a page that only some of the queries need has a smaller mean share
 # Between two samples, a head that copies moves on to the next page. So a page weighs at least this
 # share of its neighbours.
 _NEIGHBOUR = 1 / 8
