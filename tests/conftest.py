@@ -1,13 +1,13 @@
 import os
 import signal
 
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
 if os.environ.get("PYTEST_XDIST_WORKER"):
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # workers' threads would fight over the cores
 
 import pytest
 import torch
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._stream.prefill.ending import reading_until
 from .identity import unwrapped
 from .rotary import rotating_as, switches
 
@@ -58,8 +59,8 @@ def feed(
         positions = (attention_mask.long().cumsum(1) - 1).clamp(min=0)[:, -count:]
     if total is None and count > chunk and switches(model):
         total = int(cache.get_seq_length()) + count
-    kept = []
-    with rotating_as(model, total) if total else nullcontext():
+    kept, held = [], getattr(cache, "_length", 0)  # only our own cache heeds `reading_until`
+    with rotating_as(model, total) if total else nullcontext(), reading_until(held + count):
         for start in range(0, count, chunk):
             end = min(start + chunk, count)
             wanted = min(end - (count - keep), end - start)

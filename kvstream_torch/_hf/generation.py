@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from transformers import GenerationMixin
 
+from .._stream.prefill.ending import reading_until
 from .feeding import CACHE_KEYWORDS, cache_keyword
 from .layered import LayeredCache
 from .rotary import rotating_as
@@ -59,11 +60,12 @@ def prefill(
         cache.reserve(needed, recapture=needed > cache._passes.reserved)
 
     start, chunked = cache._length, cache._switches and config.prefill_chunk_size
+    rotated = total if chunked else 0
     if chunked and (positions := inputs.get("position_ids")) is not None:
-        total = int(positions.max()) + 1  # without padding
+        rotated = int(positions.max()) + 1  # without padding
     try:
         cache._passes.prompting = True
-        with rotating_as(model, total if chunked else 0):
+        with rotating_as(model, rotated), reading_until(total):
             outputs = own()
     finally:
         cache._passes.prompting = False
@@ -121,6 +123,8 @@ def _restarts_past(model: Any) -> int:
 
 def _check_continues(cache: LayeredCache, ids: Tensor) -> None:
     """`generate` skips as many tokens as the cache holds, without looking at them."""
+    if not cache._holds_all_state:  # then it does not count them either, with any cache
+        return
     held, history = cache._length, cache._history
     same = history.agreement(ids[:, :held]) if len(history.ids) in (1, len(ids)) else held
     if same < min(held, ids.shape[1]):

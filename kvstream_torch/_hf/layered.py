@@ -160,6 +160,7 @@ class LayeredCache(Cache):
     def _emptying(self, keep_reserve: bool) -> list[Step]:
         # On transformers 5.17 a stock layer's own reset zeroes its tokens, and keeps them.
         steps: list[Step] = []
+        del self.layers[len(self._blank) :]  # those that the model has added, and will add again
         reserved = self._passes.reserved if keep_reserve else 0
         for layer, blank in zip(self.layers, self._blank, strict=True):
             state = detached(blank)

@@ -1,5 +1,6 @@
 """Which models and layers can be streamed. The rest are refused by name."""
 
+from copy import deepcopy
 from typing import Any
 
 from transformers import PreTrainedModel, cache_utils
@@ -51,7 +52,16 @@ def stock_layers(model: Any) -> list[Any]:
     for reason, applies in reasons.items():
         if applies:
             raise refusal(model.config.model_type, reason, "call it without a StreamingCache")
-    return list(cache_utils.DynamicCache(config=config).layers)
+    layers = list(cache_utils.DynamicCache(config=config).layers)
+    return layers + _looped_layers(layers, config)
+
+
+def _looped_layers(layers: list[Any], config: Any) -> list[Any]:
+    """Dory runs some layers several times, and adds a cache layer for each run if it finds none."""
+    if getattr(config, "recurrent_kv_cache_mode", None) != "per_loop":
+        return []
+    looped = layers[config.n_input_layers :][: config.n_recurrent_layers]
+    return [deepcopy(layer) for layer in looped * (config.n_recurrent_loops - 1)]
 
 
 def _layer_overrides(config: Any) -> list[dict[str, Any]]:

@@ -12,6 +12,8 @@ VERDICTS = {
     "jetmoe": sweep.EVERY,  # repeats its KV heads
     "mimo_v2_flash": sweep.SOME,  # values shorter than keys
     "bigbird_pegasus": sweep.EVERY,  # causal by its mask alone
+    "dory": sweep.SOME,  # runs its layers in loops, each with a cache layer
+    "recurrent_gemma": sweep.NONE,  # keeps state on the model
     "mamba2": sweep.NONE,
     "minimax": sweep.REFUSED + "it keeps its state in a cache class of its own",
     "diffllama": sweep.REFUSED + "it works on cached keys or values outside",

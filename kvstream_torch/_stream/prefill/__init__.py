@@ -10,6 +10,7 @@ from ...kernels.buffers import Query
 from ..store import Store
 from . import fused
 from .choice import choose_pages, marked_cells
+from .ending import ending_tokens
 from .tiling import Tiling
 
 # Up to here, a scan for each query costs no more than a tile's, and selects better.
@@ -39,6 +40,7 @@ def prefill(
     int64 [2]: the cells that queries attended to, and those queries, summed over the KV heads.
     """
     tally = torch.zeros(2, dtype=torch.int64, device=out.device)
+    ending = ending_tokens(start, kv[0].shape[2])
     padded = [False] * len(out) if mask is None else (~mask).any(1).tolist()
     for row, past in enumerate(store.sequences.cells_at(start)):
         keep: Tensor | slice = slice(None)
@@ -57,7 +59,7 @@ def prefill(
                 store.counts[row, : start + 1], kv[0].shape[2], keep, positions.long()
             )
         result = out[row, asked]  # a copy, if the row is padded
-        tally += _attend_row(store, options, row, past, own, (k, v), named, result)
+        tally += _attend_row(store, options, row, past, own, (k, v), named, ending, result)
         if padded[row]:
             out[row, asked] = result
     return tally
@@ -71,6 +73,7 @@ def _attend_row(
     query: Query,
     kv: tuple[Tensor, Tensor],
     named: Tensor | None,
+    ending: int,
     out: Tensor,
 ) -> Tensor:
     heads, end = len(kv[0]), past + kv[0].shape[1]
@@ -80,9 +83,10 @@ def _attend_row(
         seen = len(out) * (2 * end - len(out) + 1) // 2
         return heads * torch.tensor([seen, len(out)], device=out.device)
     tally = torch.zeros(2, dtype=torch.int64, device=out.device)
-    for tiles in Tiling(store, row, past, kv, len(out), budget, named is not None):
+    tiling = Tiling(store, row, past, kv, len(out), budget, ending, named is not None)
+    for tiles in tiling:
         if named is None:
-            chosen = choose_pages(store, options, query, tiles, budget)
+            chosen = choose_pages(store, options, query, tiles, budget, tiling.ends(tiles.spans[0]))
         else:
             tiles.visible, chosen = marked_cells(store, tiles, named)
         store.kernels.attend_tiles(store, query, tiles, chosen, out)

@@ -13,15 +13,18 @@ from ...kernels.tiles import PANEL, TILE, Tiles
 from ..store import Store
 
 _SAMPLE_EVERY = 8  # positions, for each query head
-# A tile's pages serve many queries, so it may take more of them than one query may.
-_MOST_BUDGETS, _LEAST_BUDGETS = 2, 1 / 8
-_THRESHOLDS = 1 / 2  # a page that only some of the queries need has a smaller mean share
+# Budgets that a tile may take, and the part of the threshold that its pages need. They serve many
+# queries, and a page that only some of those need has a small mean share.
+_BODY, _ENDING = (2, 1 / 2), (4, 1 / 16)
+_LEAST_BUDGETS = 1 / 8
 # Between two samples, a head that copies moves on to the next page. So a page weighs at least this
 # share of its neighbours.
 _NEIGHBOUR = 1 / 8
 
 
-def choose_pages(store: Store, options: Options, query: Query, tiles: Tiles, budget: int) -> Tensor:
+def choose_pages(
+    store: Store, options: Options, query: Query, tiles: Tiles, budget: int, ending: bool
+) -> Tensor:
     heads, page = len(tiles.raw), store.layout.page
     exists = torch.arange(tiles.pages, device=store.device) < tiles.bounds[:, 2, None]
     if not 0 < budget < tiles.spans[0].cells or not tiles.pages:
@@ -39,9 +42,10 @@ def choose_pages(store: Store, options: Options, query: Query, tiles: Tiles, bud
         top = weights.topk(count, sorted=False).indices
         return torch.zeros_like(weights, dtype=torch.bool).scatter_(2, top, True)
 
-    threshold = _THRESHOLDS * options.rule(store.layout).threshold
+    most, part = _ENDING if ending else _BODY
+    threshold = part * options.rule(store.layout).threshold
     floors = threshold * (THRESHOLD_PAGES / tiles.bounds[:, 2, None].clamp(min=THRESHOLD_PAGES))
-    return (heaviest(_LEAST_BUDGETS) | heaviest(_MOST_BUDGETS) & (weights >= floors)) & exists
+    return (heaviest(_LEAST_BUDGETS) | heaviest(most) & (weights >= floors)) & exists
 
 
 def _samples(query: Query, tiles: Tiles, width: int) -> tuple[Tensor, Tensor]:

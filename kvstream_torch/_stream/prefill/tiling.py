@@ -17,7 +17,7 @@ _MOST_MARKS = 2**25
 
 
 class Tiling:
-    """Iterates over batches. In each, either every tile selects or none does."""
+    """Iterates over batches. A batch's tiles all select or not, and all end the prompt or not."""
 
     def __init__(
         self,
@@ -27,10 +27,11 @@ class Tiling:
         kv: tuple[Tensor, Tensor],
         queries: int,
         budget: int,
+        ending: int,
         marked: bool,
     ) -> None:
         self.store, self.row, self.past, self.kv = store, row, past, kv
-        self.queries, self.budget, self.marked = queries, budget, marked
+        self.queries, self.budget, self.ending, self.marked = queries, budget, ending, marked
         self.end = past + kv[0].shape[1]
         self.first_cell = self.end - queries
 
@@ -39,12 +40,16 @@ class Tiling:
         heads, page = len(raw), self.store.layout.page
         most = _MOST_MARKS // _MARKED_TILE if self.marked else _MOST_WEIGHTS * page
         at_once = min(max(most // (heads * self.end), 1), _MOST_TILES)
-        for _, alike in groupby(self._spans(), lambda span: 0 < self.budget < span.cells):
+        for _, alike in groupby(self._spans(), lambda s: (0 < self.budget < s.cells, self.ends(s))):
             spans = list(alike)
             for first in range(0, len(spans), at_once):
                 some = spans[first : first + at_once]
                 bounds = torch.tensor(some, dtype=torch.int32).to(raw.device, non_blocking=True)
                 yield Tiles(self.row, some, bounds, self.first_cell, raw, skipped, None)
+
+    def ends(self, span: Span) -> bool:
+        """Whether the tile reaches into the prompt's ending."""
+        return span.end > self.queries - self.ending
 
     def _spans(self) -> Iterator[Span]:
         cuts = {*range(0, self.queries, _MARKED_TILE if self.marked else TILE), self.queries}
