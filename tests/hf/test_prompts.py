@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from kvstream_torch import StreamingCache
+from kvstream_torch import StreamingCache, enable
 from kvstream_torch._hf.feeding import feed
 from kvstream_torch._hf.rotary import regime
 from tests.helpers import relative_error
@@ -151,3 +151,20 @@ def test_an_images_offset_belongs_to_the_cache(tmp_path):
     generate(model, None, prompt(5), tokens=1)
     assert relative_error(feed(model, cache, ids[:, 60:])[:, 0], expected[0]) < CLOSE
     assert cache.keep_prefix(ids) == 0  # the same placeholders may stand for another image
+
+
+@pytest.mark.parametrize("how", ["generate", "enable", "feed"])
+def test_every_way_of_chunking_says_where_the_prompt_ends(how, monkeypatch):
+    monkeypatch.setattr("kvstream_torch._stream.prefill.ending._ENDING", 512)
+    model, ids, options = tiny(), prompt(2048), {"budget": 256, "threshold": 0}
+    whole, chunked = (StreamingCache(model, **options) for _ in range(2))
+    generate(model, whole, ids, tokens=1)
+    if how == "generate":
+        generate(model, chunked, ids, tokens=1, prefill_chunk_size=512)
+    elif how == "enable":
+        with enable(model, chunk=512, **options) as switch, switch.request(cache=chunked):
+            model.generate(ids, max_new_tokens=1)
+    else:
+        feed(model, chunked, ids, chunk=512)
+    cells = [cache.streams[0]._prefill_cells for cache in (whole, chunked)]
+    assert cells[1] == pytest.approx(cells[0], rel=0.01)

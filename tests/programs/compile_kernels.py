@@ -50,7 +50,8 @@ def describe(kernel):
         cubin.flush()
         tool = triton.knobs.nvidia.cuobjdump.path
         usage = subprocess.check_output([tool, "--dump-resource-usage", cubin.name], text=True)
-        if kernel.name in ("_scan", "_estimate"):  # disassembling them all would take long
+        # Disassembling them all would take long, and the tool no longer knows sm_61.
+        if kernel.name in ("_scan", "_estimate") and kernel.metadata.target.arch >= 80:
             sass = subprocess.check_output([tool, "--dump-sass", cubin.name], text=True)
             facts["loop"] = longest_loop(sass)
     return facts | {

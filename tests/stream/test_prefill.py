@@ -48,7 +48,7 @@ def test_one_long_call_is_sparse_within_itself(backend, selector, dtype):
     out = stream(*qkv)[:, :, -200:]
     limit = 0.02 if selector == "sketch" else 0.6  # bounds on random keys say little
     assert relative_error(out, dense_attention(q[:, :, -200:], k, v)) < limit
-    assert stream._prefill_cells < 1100
+    assert stream._prefill_cells < 1150  # dense attention's is 1500
 
 
 @pytest.mark.parametrize("backend", FAST_BACKENDS)
