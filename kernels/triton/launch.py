@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from inspect import signature
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from ..notice import say_once
 
 _KINDS = (tl.tensor, tl.constexpr, tl.tuple, tl.int64, int, float)
 _ALIGNMENT = 16  # bytes; the one alignment that Triton makes use of
+_HOOKS, _NO_HOOKS = triton.knobs.runtime, (None, None, None)  # metadata, on entry and on exit
 
 
 def entry(unaligned: Collection[str] = ()) -> Callable[[Callable[..., None]], "Entry"]:
@@ -55,43 +57,46 @@ class Entry:
         self._kinds = [parameter.annotation for parameter in parameters]
         if not all(kind in _KINDS for kind in self._kinds):
             raise TypeError(f"each parameter of {self.name} needs one of the annotations {_KINDS}")
-        self._constants = [at for at, kind in enumerate(self._kinds) if kind is tl.constexpr]
-        self._tensors = [
-            (at, name not in unaligned)
-            for at, name in enumerate(self._names)
-            if self._kinds[at] is tl.tensor
-        ]
+        self._tensors = [at for at, kind in enumerate(self._kinds) if kind is tl.tensor]
+        self._unaligned = {self._names.index(name) for name in unaligned}
+        constants = (at for at, kind in enumerate(self._kinds) if kind is tl.constexpr)
+        self._constants_of = itemgetter(*constants) if tl.constexpr in self._kinds else len
         self._binaries: dict[tuple[Any, ...], Any] = {}
         self._interpreted = not isinstance(self.jit, triton.JITFunction)
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., Any]:
-        return self.jit[grid] if self._interpreted else partial(self._launch, (*grid, 1, 1))
+        return self.jit[grid] if self._interpreted else partial(self._launch, (*grid, 1, 1)[:3])
 
     def _launch(self, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         driver = triton.runtime.driver.active
         device = driver.get_current_device()
         values = [*args, *map(options.pop, self._names[len(args) :])]
-        facts = [device, *options.values(), *map(values.__getitem__, self._constants)]
+        facts = [device, self._constants_of(values), *options.values()]
         lowered = values.copy()  # given an address, the launcher asks the driver nothing about it
-        for at, may_be_aligned in self._tensors:
+        for at in self._tensors:
             if (tensor := values[at]) is None:
                 facts.append(None)
             else:
                 address = lowered[at] = tensor.data_ptr()
-                facts += tensor.dtype, may_be_aligned and not address % _ALIGNMENT
+                facts.append(tensor.dtype)
+                if address % _ALIGNMENT and at not in self._unaligned:
+                    facts.append(at)
         if (binary := self._binaries.get(key := tuple(facts))) is None:
             binary = self._binaries[key] = self._compile(values, options)
-        binary[grid](*lowered, stream=driver.get_current_stream(device))
+        stream = driver.get_current_stream(device)
+        hooks = _HOOKS.launch_enter_hook  # a profiler's: a chain of them, or a plain function
+        if getattr(hooks, "calls", hooks) or not binary.function:  # or it is not yet loaded
+            binary[grid](*lowered, stream=stream)
+        else:
+            binary.run(*grid, stream, binary.function, binary.packed_metadata, *_NO_HOOKS, *lowered)
 
     def _compile(self, values: list[Any], options: dict[str, Any]) -> Any:
-        may_be_aligned = dict(self._tensors)
-
         def stand_in(at: int, value: Any) -> Any:
             kind = self._kinds[at]
             if kind is tl.constexpr or value is None:
                 return value
             if kind is tl.tensor:
-                return _AnyTensor(value.dtype, value.data_ptr() if may_be_aligned[at] else 1)
+                return _AnyTensor(value.dtype, 1 if at in self._unaligned else value.data_ptr())
             if kind is tl.tuple:
                 return (2**32 + 3,) * len(value)
             return 0.5 if kind is float else 3

@@ -21,6 +21,7 @@ from .hooks import Hook, call_hooks
 from .journal import require
 from .pool import Pool
 from .prefill import is_stepwise, prefill
+from .prefill.ending import announced_length
 from .selector import Selector
 from .stats import Stats, hit_rate
 from .store import GROWTH, Extension, Store
@@ -145,6 +146,9 @@ class Engine:
         self.prefill_tally = self.prefill_tally + tally
         if extension:
             self._commit(extension)
+            # Memory for the later chunks, now: taken between activations, it fragments the heap.
+            if not self.captured and not any(store.sequences.padding):
+                store.reserve(announced_length() or 0)
 
     def _prefill_stepwise(self, job: Job) -> None:
         """Decodes the queries in turn. Nothing is resolved, so the pool and traces see nothing."""
