@@ -16,7 +16,7 @@ from kvstream_torch import KVStream
 from .absent_gpu import launching, watching
 
 HEADS, MEMBERS, HEAD_DIM = 8, 4, 128  # a layer of Llama-3.1-8B
-CONTEXT, STEPS = 16384, 3000
+CONTEXT, STEPS = 65536, 3000  # long enough for both passes of the scan
 
 
 @torch.inference_mode()

@@ -105,22 +105,27 @@ def _estimate_share(
     keep_loops_rolled()
     thread, threads = share
     batch, heads, tokens, members, _ = scores.shape
-    queries = aligned_zeros((-(-members // HEAD_BLOCK) * HEAD_BLOCK, layout.width))
-    for row, head, token in np.ndindex(batch, heads, tokens):
+    queries = aligned_zeros((heads, -(-members // HEAD_BLOCK) * HEAD_BLOCK, layout.width))
+    lines, sketches = aligned_zeros((STRETCH, 3, LANES)), np.empty(2 * STRETCH, np.int64)
+    for row, token in np.ndindex(batch, tokens):
         count = query_cells(cells, row, token, tokens)
-        groups, out = sealed_groups(count), scores[row, head, token]
+        groups, probes = sealed_groups(count), []
         if listed_groups(shortest, groups) == groups:
             continue
-        load_queries(q, scale, row, head * members, token, (members, layout.head_dim), queries)
-        if head % threads == thread:
-            weigh_window(cells, row, head, count, queries, softcap, out)
-        probe = _make_probe(layout, cells.table, row, head, groups, queries, quads)
+        for head, own in enumerate(queries):
+            load_queries(q, scale, row, head * members, token, (members, layout.head_dim), own)
+            if head % threads == thread:
+                weigh_window(cells, row, head, count, own, softcap, scores[row, head, token])
+            probes.append(_make_probe(layout, cells.table, row, head, groups, own, quads))
         start, end = groups * thread // threads, groups * (thread + 1) // threads
-        sketches = np.empty(end - start + 2 * STRETCH, np.int64)
-        for at in range(len(sketches)):
-            group = min(start + at, groups - 1)
-            sketches[at] = digest_address(layout, cells.table, row, head, group) + layout.sketch_at
-        _estimate(sketches, probe, softcap, out, start, end)
+        for first in range(start, end, STRETCH):
+            for head in range(heads):  # a group's heads are neighbours in memory
+                for at in range(2 * STRETCH):
+                    group = min(first + at, groups - 1)
+                    digest = digest_address(layout, cells.table, row, head, group)
+                    sketches[at] = digest + layout.sketch_at
+                out = scores[row, head, token]
+                _estimate(sketches, probes[head], softcap, lines, out, first, end)
 
 
 @helper
@@ -162,41 +167,35 @@ def _make_probe(
     return _Probe(q, quads, levels, middles, per_length)
 
 
-@helper
+@inline
 def _estimate(
-    sketches: Array, probe: _Probe, softcap: float, out: Array, start: int, end: int
+    sketches: Array, probe: _Probe, softcap: float, lines: Array, out: Array, first: int, end: int
 ) -> None:
-    """Fills out[:, start:end]. `sketches` has those groups' addresses, and two stretches more."""
-    keep_loops_rolled()
+    """Fills a stretch of out[:, first:end]. `sketches` has its addresses, and the next one's."""
     q, quads, codes_at = probe.q, probe.quads, 4 * probe.q.shape[1]
-    lines = aligned_zeros((STRETCH, 3, LANES))
-    for first in range(0, end - start, STRETCH):
-        for block in range(0, len(out), HEAD_BLOCK):
-            levels = probe.levels[block:]
-            for slot in range(STRETCH):
-                sketch, ahead = sketches[first + slot], sketches[first + slot + STRETCH]
-                centre, variance = _moments(memory(sketch, np.uint16), ahead, q, block)
-                sums = code_sums(sketch + codes_at, ahead + codes_at, quads, 0, len(quads), levels)
-                store(lines, (slot, 0, 0), centre)
-                store(lines, (slot, 1, 0), variance)
-                store(lines, (slot, 2, 0), best_of(sums))
-            middle, per_length = load(probe.middles, 4 * block), load(probe.per_length, 4 * block)
-            for slot in range(STRETCH):
-                centre, deviation = (
-                    load(lines, (slot, 0, 0)),
-                    square_root(load(lines, (slot, 1, 0))),
-                )
-                standing = larger(load(lines, (slot, 2, 0)) - middle, 0) * per_length
-                best = capped(multiply_add(standing, deviation, centre), softcap)
-                store(lines, (slot, 1, 0), exp2(capped(centre, softcap) - best))
-                store(lines, (slot, 2, 0), best)
-            for slot in range(STRETCH):
-                mass = multiply_add(load(lines, (slot, 1, 0)), GROUP - BEST_CELLS, BEST_CELLS)
-                store(lines, (slot, 0, 0), load(lines, (slot, 2, 0)) + log2(mass))
-            for member in range(block, min(block + HEAD_BLOCK, len(out))):
-                scores = out[member, start + first :]
-                for slot in range(min(STRETCH, end - start - first)):
-                    scores[slot] = lines[slot, 0, np.uint64(4 * (member - block))]
+    for block in range(0, len(out), HEAD_BLOCK):
+        levels = probe.levels[block:]
+        for slot in range(STRETCH):
+            sketch, ahead = sketches[slot], sketches[slot + STRETCH]
+            centre, variance = _moments(memory(sketch, np.uint16), ahead, q, block)
+            sums = code_sums(sketch + codes_at, ahead + codes_at, quads, 0, len(quads), levels)
+            store(lines, (slot, 0, 0), centre)
+            store(lines, (slot, 1, 0), variance)
+            store(lines, (slot, 2, 0), best_of(sums))
+        middle, per_length = load(probe.middles, 4 * block), load(probe.per_length, 4 * block)
+        for slot in range(STRETCH):
+            centre, deviation = load(lines, (slot, 0, 0)), square_root(load(lines, (slot, 1, 0)))
+            standing = larger(load(lines, (slot, 2, 0)) - middle, 0) * per_length
+            best = capped(multiply_add(standing, deviation, centre), softcap)
+            store(lines, (slot, 1, 0), exp2(capped(centre, softcap) - best))
+            store(lines, (slot, 2, 0), best)
+        for slot in range(STRETCH):
+            mass = multiply_add(load(lines, (slot, 1, 0)), GROUP - BEST_CELLS, BEST_CELLS)
+            store(lines, (slot, 0, 0), load(lines, (slot, 2, 0)) + log2(mass))
+        for member in range(block, min(block + HEAD_BLOCK, len(out))):
+            scores = out[member, first:]
+            for slot in range(min(STRETCH, end - first)):
+                scores[slot] = lines[slot, 0, np.uint64(4 * (member - block))]
 
 
 @inline

@@ -11,9 +11,11 @@ import weakref
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
+from math import prod
 from typing import Any, cast
 
 import torch
@@ -135,7 +137,10 @@ class Arena:
         layout, count = self.layout, len(memory) // self.group_bytes
         pages = memory[: count * self.group_bytes].view(count, self.heads, layout.group_pages, -1)
         shape = (count, self.heads, layout.digest_bytes)
-        digests = torch.empty(shape, dtype=torch.uint8, device=self.device)
+        if self.device.type == "cpu" and self.layout.digest_bytes:
+            digests = _pageable(prod(shape)).view(shape)
+        else:
+            digests = torch.empty(shape, dtype=torch.uint8, device=self.device)
         return Chunk(memory, pages, digests, digests.new_empty(count, 2, dtype=torch.int64))
 
     def _make_chunk(self, memory: Tensor, locate: Locate) -> Chunk:
@@ -196,12 +201,15 @@ def _unpin(device: torch.device, dead_chunk: dict[str, Any]) -> None:
 def _pageable(size: int) -> Tensor:
     """Mapped, so that freeing it returns it to the system. The heap would keep it."""
     try:
-        return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except OSError as error:
         raise MemoryError(
             "could not allocate more RAM for the cache; use a shorter context or a smaller format "
             "such as q4"
         ) from error
+    with suppress(AttributeError, OSError):  # only Linux has it; a scan then misses the TLB less
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 @cache
