@@ -18,6 +18,7 @@ from .common import (
     LOG2_E,
     LOWEST,
     block_width,
+    capability,
     digest_address,
     dot_type,
     page_address,
@@ -36,8 +37,9 @@ def attend_tiles(
     shape, (heads, count, pages) = store.layout, chosen.shape
     members, width, dot = out.shape[1] // heads, block_width(shape), dot_type(out.dtype)
     exact = dot == tl.float32
-    rows = max(min((2048 if exact else 16384) // width, 128), 16)  # that fit in registers
-    cells = max(min((1024 if exact else 4096) // width, 64), 16)
+    small = exact or (capability() or 80) < 80  # those products do not run on tensor cores
+    rows = max(min((2048 if small else 16384) // width, 128), 16)  # that fit in registers
+    cells = max(min((1024 if small else 4096) // width, 64), 16)
     blocks = -(-max(span.end - span.start for span in tiles.spans) * members // rows)
     # For each query: its sums, then its peak and its mass.
     state = out.new_zeros(heads, count, blocks * rows, shape.width + 2, dtype=torch.float32)

@@ -6,6 +6,7 @@ import triton.language as tl
 from .. import layout
 from ..buffers import Query, Selection, StoreBuffers
 from .common import (
+    GROUP,
     WINDOW,
     block_width,
     capped,
@@ -141,9 +142,25 @@ def _sketched_logits(
     levels = rounded(slopes * (1 / unit)[:, :, None])
     centres = queries[None] * load_halves(sketches, channel, L)
     offset = tl.sum(centres - (1.5 * unit)[:, :, None] * levels, 2)
-    codes = load_codes(sketches, tl.arange(0, queries.shape[1] // 4), L)
-    dots = tl.dot(codes.to(CODE), tl.permute(levels.to(CODE), (0, 2, 1))).to(tl.float32)
+    if tl.int8 == CODE:
+        codes = load_codes(sketches, tl.arange(0, queries.shape[1] // 4), L)
+        dots = tl.dot(codes, tl.permute(levels.to(tl.int8), (0, 2, 1))).to(tl.float32)
+    else:
+        dots = _float16_dots(sketches, levels, L)
     return dots * unit[:, None, :] + offset[:, None, :]
+
+
+@triton.jit
+def _float16_dots(sketches: tl.tensor, levels: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """64 channels at a time, which fit the shared memory of an older GPU."""
+    PARTS: tl.constexpr = levels.shape[2] // 64
+    parts = tl.reshape(levels, (WARPS, levels.shape[1], PARTS, 64))
+    dots = tl.zeros((WARPS, GROUP, levels.shape[1]), tl.float32)
+    for part in tl.static_range(PARTS):
+        own = tl.sum(tl.where(tl.arange(0, PARTS)[None, None, :, None] == part, parts, 0.0), 2)
+        codes = load_codes(sketches, 16 * part + tl.arange(0, 16), L).to(tl.float16)
+        dots = tl.dot(codes, tl.permute(own.to(tl.float16), (0, 2, 1)), dots)
+    return dots
 
 
 @triton.jit

@@ -4,11 +4,22 @@ from dataclasses import replace
 
 import pytest
 import torch
+import triton.language as tl
 
 from kvstream_torch.kernels.backend import load_kernels
 from kvstream_torch.kernels.buffers import Query
 from kvstream_torch.kernels.layout import sealed_groups
-from tests.helpers import TRITON, device_of, filled, part, random_qkv, relative_error
+from tests.helpers import (
+    TRITON,
+    decode,
+    device_of,
+    filled,
+    needs_interpreter,
+    part,
+    random_qkv,
+    relative_error,
+    same_bits,
+)
 
 CASES = {  # dtype, head size, query heads for each KV head, options
     "int8": (torch.float32, 80, 3, {}),
@@ -164,3 +175,12 @@ def test_both_passes_of_a_long_scan_and_the_threshold(backend, groups, dim, memb
         load_kernels("reference").select(their_store, b)
     check_same_choice(a, b)
     assert (b.choice.counts * page < 512 - 144).any()  # so the threshold has left pages out
+
+
+@needs_interpreter
+def test_the_scan_of_a_gpu_that_cannot_multiply_int8(monkeypatch):
+    qkv, outputs = random_qkv(601, heads=1, dim=80), []
+    for kind in (tl.int8, tl.float16):
+        monkeypatch.setattr("kvstream_torch.kernels.triton.scan.code_type", lambda kind=kind: kind)
+        outputs.append(decode(filled(qkv, 600, budget=256, backend="triton"), qkv))
+    assert same_bits(*outputs)
