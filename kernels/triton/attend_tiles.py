@@ -17,8 +17,8 @@ from .common import (
     FIRST,
     LOG2_E,
     LOWEST,
+    before_ampere,
     block_width,
-    capability,
     digest_address,
     dot_type,
     page_address,
@@ -37,7 +37,7 @@ def attend_tiles(
     shape, (heads, count, pages) = store.layout, chosen.shape
     members, width, dot = out.shape[1] // heads, block_width(shape), dot_type(out.dtype)
     exact = dot == tl.float32
-    small = exact or (capability() or 80) < 80  # those products do not run on tensor cores
+    small = exact or before_ampere()  # those products do not run on tensor cores
     rows = max(min((2048 if small else 16384) // width, 128), 16)  # that fit in registers
     cells = max(min((1024 if small else 4096) // width, 64), 16)
     blocks = -(-max(span.end - span.start for span in tiles.spans) * members // rows)

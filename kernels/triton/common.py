@@ -50,6 +50,11 @@ def capability() -> int | None:
     return int(target.arch) if target.backend == "cuda" else None
 
 
+def before_ampere() -> bool:
+    """On those GPUs Triton uses no tensor cores, and cannot multiply int8."""
+    return (capability() or 80) < 80
+
+
 def marked_heads(choice: Choice) -> int:
     """The length of `visible`'s head axis: 1 when all KV heads share the caller's selection."""
     return 1 if choice.visible is None else choice.visible.shape[1]

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .common import GROUP, capability, pointer
+from .common import GROUP, before_ampere, pointer
 
 WARPS = tl.constexpr(4)  # and so groups at a time
 STRETCH = tl.constexpr(16)  # groups to a program
@@ -11,8 +11,8 @@ STAGES = tl.constexpr(2)  # of the loop's pipeline
 
 
 def code_type() -> tl.dtype:
-    """Triton multiplies int8 from sm_80 on. float16 holds codes and levels exactly too."""
-    return tl.float16 if (capability() or 80) < 80 else tl.int8
+    """float16 holds codes and levels exactly too."""
+    return tl.float16 if before_ampere() else tl.int8
 
 
 @triton.jit
