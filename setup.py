@@ -7,6 +7,7 @@ KERNELS = ["kvstream_torch.kernels"] + [
 ]
 SERVE = ["fastapi>=0.115", "uvicorn>=0.30"]
 PEERS = ["accelerate", "openai", "peft", "torchao"]  # what the tests use beside the cache
+TOOLS = ["mypy", "pytest", "pytest-xdist", "ruff", "uv"]
 
 with open("README.md", encoding="utf-8") as readme:
     long_description = readme.read()
@@ -35,7 +36,7 @@ setup(
     extras_require={
         "plot": ["matplotlib>=3.8"],
         "serve": SERVE,
-        "dev": [*SERVE, *PEERS, "matplotlib>=3.8", "mypy", "pytest", "pytest-xdist", "ruff"],
+        "dev": [*SERVE, *PEERS, "matplotlib>=3.8", *TOOLS],
     },
     entry_points={"console_scripts": ["kvstream = kvstream_torch._cli:main"]},
 )
