@@ -10,7 +10,9 @@ from tests.helpers import ROOT
 # From the top. A module belongs to the longest name that it starts with.
 ORDER = [
     "_cli",
+    "_server",
     "_measure",
+    "_text",
     "_reuse",
     "_hf",
     "_traces",

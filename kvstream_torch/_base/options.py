@@ -18,6 +18,7 @@ SCANS = ("shortlist", "full")
 PAGES = (4, 8, 16, 32, 64)
 MIN_BUDGET = 256
 MAX_SIZE = 2**30  # kernels count cells in int32
+SEEDS = range(-(2**63), 2**64)  # what torch.manual_seed takes
 
 
 @dataclass(frozen=True)

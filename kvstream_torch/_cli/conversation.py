@@ -8,9 +8,9 @@ from typing import Any
 
 from .._hf.cache import StreamingCache
 from .._hf.feeding import cache_keyword, feed
-from .decoding import Answer
+from .._text.answer import Answer
+from .._text.template import shared_prefix
 from .output import note, progress
-from .prompts import shared_prefix
 
 
 class Conversation:

@@ -1,18 +1,14 @@
-"""From the flags to the first message, and from messages to tokens."""
+"""From the flags to the first message."""
 
 import argparse
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jinja2 import TemplateError
-
+from .._text.template import Message
 from .text import read_text
-
-Message = dict[str, str]
 
 _TOPICS = ("assert", "while", "for", "try", "with", "del", "return", "raise", "global", "lambda")
 _QUESTION = "According to the reference above, what does a break statement do inside a while loop?"
-_UNSETTLED = 2  # a document's last tokens can merge with whatever follows it
 
 
 class Prompt(NamedTuple):
@@ -43,39 +39,3 @@ def example_prompt() -> Prompt:
     from pydoc_data.topics import topics
 
     return Prompt("\n".join(topics[name] for name in _TOPICS), _QUESTION)
-
-
-class Template:
-    def __init__(self, tokenizer: Any, raw: bool) -> None:
-        self.tokenizer, self.raw = tokenizer, raw
-
-    def tokens(self, messages: list[Message]) -> list[int]:
-        return self._encode(self._render(messages))
-
-    def document_end(self, prompt: Prompt) -> int:
-        """How many of the prompt's tokens would be the same under any other question."""
-        text = self._render([prompt.message])
-        document = prompt.document.strip()
-        tokens, start = self._encode(text), text.rfind(prompt.text.strip())
-        if start < 0:  # the template rewrote it
-            return len(tokens) - 1
-        head = self._encode(text[: start + len(document)])
-        return shared_prefix(head[:-_UNSETTLED], tokens[:-1])
-
-    def _render(self, messages: list[Message]) -> str:
-        if self.raw:
-            return messages[0]["content"]
-        render = self.tokenizer.apply_chat_template
-        try:
-            return str(render(messages, tokenize=False, add_generation_prompt=True))
-        except TemplateError as error:
-            raise ValueError(f"the model's chat template refuses the messages: {error}") from None
-
-    def _encode(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=self.raw))
-
-
-def shared_prefix(a: list[int], b: list[int]) -> int:
-    return next(
-        (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))
-    )

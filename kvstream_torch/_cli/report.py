@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import NamedTuple
 
 from .._hf.cache import StreamingCache
-from .decoding import Answer
+from .._text.answer import Answer
 from .models import Checkpoint
 from .output import mib, print_json
 

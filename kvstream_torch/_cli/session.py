@@ -13,14 +13,15 @@ from .._hf.cache import StreamingCache
 from .._hf.feeding import default_chunk
 from .._hf.saved import save_cache
 from .._reuse.switch import enable
+from .._text.answer import Answer
+from .._text.template import Message, Template
 from .._traces.dump import dump_kv_select
 from .conversation import Conversation, ReusingConversation, stopped_by_ctrl_c
-from .decoding import Answer
 from .flags.common import cache_options
 from .flags.running import reuse_options
 from .models import Checkpoint
 from .output import note, printable
-from .prompts import Message, Prompt, Template, example_prompt
+from .prompts import Prompt, example_prompt
 from .report import Turn, report
 from .resuming import SavedDocument, check_reuse_dir
 
@@ -120,7 +121,7 @@ class Session:
         path = self.args.save_cache
         if isinstance(conversation, ReusingConversation) and not (path or waits):
             return None
-        reused = conversation.read(tokens, self.template.document_end(prompt))
+        reused = conversation.read(tokens, self.template.document_end(prompt.document, prompt.text))
         if path:
             save_cache(conversation.cache, path, document=prompt.document)
         return reused

@@ -10,7 +10,7 @@ import openai
 
 from kvstream_torch._cli import serve
 from kvstream_torch._cli.arguments import make_parser
-from kvstream_torch._cli.serve.app import Server
+from kvstream_torch._server.app import Server
 
 
 class Served:

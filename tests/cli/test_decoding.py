@@ -4,7 +4,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from kvstream_torch._cli.decoding import Answer
+from kvstream_torch._text.answer import Answer
 from tests.hf.tokenizer import byte_tokenizer
 
 

@@ -15,7 +15,7 @@ openai = pytest.importorskip("openai")
 pytest.importorskip("fastapi")
 pytest.importorskip("uvicorn")
 
-from kvstream_torch._cli.serve import replies  # noqa: E402
+from kvstream_torch._server import replies  # noqa: E402
 from tests.cli.serving import serving, wait_until  # noqa: E402
 
 pytestmark = pytest.mark.xdist_group("serve")

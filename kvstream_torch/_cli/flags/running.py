@@ -6,11 +6,10 @@ from dataclasses import fields
 from os.path import expanduser
 from typing import Any
 
-from ..._base.options import parse_bytes, parse_size
+from ..._base.options import SEEDS, parse_bytes, parse_size
 from ..._traces.synthetic import PATTERNS, Shape
 from .common import add_cache, add_encoding, add_model, add_number, add_plot, add_size
 
-SEEDS = range(-(2**63), 2**64)  # what torch.manual_seed takes
 _REUSE_RAM = "4g"
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ..flags.running import SEEDS
+from .._base.options import SEEDS
 
 _MAX_STOPS, _MAX_STOP_LENGTH = 64, 1024
 _IGNORED = {  # they label a request for OpenAI's own accounts, or apply only to tools

@@ -8,13 +8,13 @@ from importlib.util import find_spec
 from ipaddress import ip_address
 from typing import TYPE_CHECKING
 
-from ..._base.options import Options
-from ..flags.common import cache_options
-from ..flags.running import reuse_options
-from ..output import gib, note, print_json
+from .._base.options import Options
+from .flags.common import cache_options
+from .flags.running import reuse_options
+from .output import gib, note, print_json
 
 if TYPE_CHECKING:
-    from ..models import Checkpoint
+    from .models import Checkpoint
 
 _SHORTEST_CONTEXT = 1024  # a machine that cannot hold this much is refused
 
@@ -30,12 +30,12 @@ def run(args: argparse.Namespace) -> None:
     if key is not None and not (key.isascii() and key.isprintable() and key.strip() == key != ""):
         raise ValueError("the API key must be printable ASCII, not empty and with no outer spaces")
     with _listen(args.host, args.port) as listener:  # first, since the port may be taken
-        from ..._reuse.switch import enable
-        from ..models import Checkpoint
-        from ..resuming import check_reuse_dir
-        from .app import Server
-        from .guard import Access
-        from .worker import Worker
+        from .._reuse.switch import enable
+        from .._server.app import Server
+        from .._server.guard import Access
+        from .._server.worker import Worker
+        from .models import Checkpoint
+        from .resuming import check_reuse_dir
 
         checkpoint = Checkpoint(args.model, args.device, args.dtype)
         tokenizer, context = checkpoint.tokenizer(), _context(checkpoint, options, args)
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
         check_reuse_dir(args.reuse_dir)
         model = checkpoint.load()
         with enable(model, chunk=args.prefill_chunk, **reuse, **asdict(options)) as switch:
-            worker = Worker(model, tokenizer, switch, args.max_queue)
+            worker = Worker(model, tokenizer, switch, args.max_queue, note)
             server = Server(worker, args.model, context, access)
             url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
             note(f"serving {args.model} at {url}, with a context of {context:,} tokens")

@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ..prompts import Template
+from .._text.template import Template
 from .guard import Access
 from .protocol import ApiError, ChatRequest, TextRequest
 from .replies import Reply

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..decoding import samples
+from .._text.answer import samples
 from .protocol import Request
 
 

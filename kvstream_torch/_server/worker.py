@@ -3,15 +3,14 @@
 import asyncio
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from ..decoding import Answer
-from ..output import note, one_line
+from .._text.answer import Answer
 from .protocol import ApiError, Request
 from .sampling import sampling_arguments
 
@@ -44,7 +43,10 @@ class _CancelledError(Exception):
 
 
 class Worker:
-    def __init__(self, model: Any, tokenizer: Any, switch: Any, max_queue: int) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, switch: Any, max_queue: int, log: Callable[[str], None]
+    ) -> None:
+        self.log = log
         self.model, self.tokenizer, self.switch, self.max_queue = (
             model,
             tokenizer,
@@ -93,13 +95,13 @@ class Worker:
         except _CancelledError:
             pass
         except (MemoryError, torch.OutOfMemoryError) as error:
-            job.error = ApiError(503, f"out of memory: {one_line(error)}", code="out_of_memory")
+            job.error = ApiError(503, f"out of memory: {error}", code="out_of_memory")
         except Exception as error:
             traceback.print_exc()
-            job.error = ApiError(500, f"generation failed: {one_line(error)}")
+            job.error = ApiError(500, f"generation failed: {error}")
         times = job.answer.times
         first = f", the first after {times[0] - began:.2f} s" if times else ""
-        note(
+        self.log(
             f"{len(job.prompt):,} prompt tokens ({job.reused:,} reused), "
             f"{len(times):,} new{first}; {job.finish_reason or job.error}"
         )
