@@ -1,6 +1,6 @@
 """How pages are chosen. All three backends read these definitions; torch is not needed."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .layout import FIRST, GROUP, TWO_BIT, Layout, round_up
 
@@ -19,6 +19,12 @@ BEST_CELLS = 4
 GRADES, GRADE_SHIFT, LOWEST_GRADE = 256, 20, (127 - 30) * 8
 SPAN = 2048  # pages or groups that one program grades
 
+# The priority sample. A page ranks by weight / draw, so one that is lighter than the cut is taken
+# with chance weight / cut. It then counts cut / weight times, for its like that were left out.
+DRAWS = 2**16  # the values that a draw can take
+PAGE_STEP, HEAD_STEP = 40503, 27146  # the fractions of the golden ratio and of sqrt(2), in DRAWS
+MAX_FACTOR = 1024.0  # the most times that a page counts
+
 
 class Rule(NamedTuple):
     budget: int  # the most cells for one query; 0 for no limit
@@ -27,15 +33,29 @@ class Rule(NamedTuple):
     least: int  # pages that are taken whatever the threshold
     shortlist: int  # the fewest groups on a shortlist; 0 scans every group
     nearness: bool  # whether select must fill Call.nearness
+    sample: bool  # whether a sample of the light pages stands for them all
 
 
 def make_rule(
-    layout: Layout, budget: int, stickiness: float, threshold: float, scan: str, nearness: bool
+    layout: Layout,
+    budget: int,
+    stickiness: float,
+    threshold: float,
+    scan: str,
+    nearness: bool,
+    tail: str,
 ) -> Rule:
     masses = layout.sketch == TWO_BIT  # upper bounds are no masses, and have no first pass
     shortlist = max(2 * budget // GROUP, SHORTEST_LIST) if masses and scan == "shortlist" else 0
     least = min(budget // 2, MINIMUM) // layout.page
-    return Rule(budget, stickiness, threshold if masses else 0.0, least, shortlist, nearness)
+    threshold, sample = threshold if masses else 0.0, masses and tail == "sample"
+    return Rule(budget, stickiness, threshold, least, shortlist, nearness, sample)
+
+
+def draw(page: Any, head: Any) -> Any:
+    """A page's fixed number in (0, 1], for ints or tensors of them. It is exact in float32, and
+    an int32 may overflow on the way. Any run of pages has its draws evenly spread."""
+    return ((((page + 1) * PAGE_STEP + head * HEAD_STEP) & (DRAWS - 1)) + 1) * (1 / DRAWS)
 
 
 def most_pages(budget: int, cells: int, groups: int, page: int) -> int:

@@ -15,6 +15,7 @@ from ..kernels.rule import Rule, make_rule
 BACKENDS = ("auto", "triton", "cpu", "reference")
 PREFILLS = ("sparse", "dense", "stepwise")
 SCANS = ("shortlist", "full")
+TAILS = ("sample", "drop")
 PAGES = (4, 8, 16, 32, 64)
 MIN_BUDGET = 256
 MAX_SIZE = 2**30  # kernels count cells in int32
@@ -35,6 +36,7 @@ class Options:
     prefill: str = "sparse"
     threshold: float = 2e-4
     scan: str = "shortlist"
+    tail: str = "drop"
 
     @classmethod
     def parse(cls, **given: Any) -> "Options":
@@ -62,6 +64,7 @@ class Options:
             prefill=parse_choice("prefill", raw.prefill, PREFILLS),
             threshold=parse_number("threshold", raw.threshold, 0, 1),
             scan=parse_choice("scan", raw.scan, SCANS),
+            tail=parse_choice("tail", raw.tail, TAILS),
         )
 
     @property
@@ -75,7 +78,9 @@ class Options:
 
     def rule(self, layout: Layout) -> Rule:
         forecast = self.evict == "forecast"
-        return make_rule(layout, self.limit, self.stickiness, self.threshold, self.scan, forecast)
+        return make_rule(
+            layout, self.limit, self.stickiness, self.threshold, self.scan, forecast, self.tail
+        )
 
     def layout(self, head_dim: int) -> Layout:
         return make_layout(head_dim, self.format, self.page, self.selector if self.limit else None)

@@ -3,7 +3,16 @@
 import argparse
 from typing import Any
 
-from ..._base.options import BACKENDS, PAGES, PREFILLS, SCANS, Options, parse_number, parse_size
+from ..._base.options import (
+    BACKENDS,
+    PAGES,
+    PREFILLS,
+    SCANS,
+    TAILS,
+    Options,
+    parse_number,
+    parse_size,
+)
 from ...kernels.layout import FORMATS, SELECTORS
 from ...kernels.policy import POLICIES
 
@@ -16,6 +25,7 @@ _CACHE_FLAGS = {  # option: (flag, help)
     "half_life": ("--kv-half-life", "calls over which an lrfu score halves"),
     "budget": ("--kv-budget", "the most cells that a query attends to, or 'all'"),
     "threshold": ("--kv-threshold", "the share of attention below which a page is left out"),
+    "tail": ("--kv-tail", f"what becomes of the pages below it: {', '.join(TAILS)}"),
     "prefill": ("--kv-prefill", f"how a prompt is read: {', '.join(PREFILLS)}"),
     "scan": ("--kv-scan", f"which groups a decoding query weighs: {', '.join(SCANS)}"),
     "selector": ("--kv-select", f"how pages are weighed: {', '.join(SELECTORS)}"),
