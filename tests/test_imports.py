@@ -12,6 +12,7 @@ ORDER = [
     "_cli",
     "_server",
     "_measure",
+    "_run",
     "_text",
     "_reuse",
     "_hf",

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .._text.answer import Answer
+from .._text.answer import Answer, Ends
 from .protocol import ApiError, Request
 from .sampling import sampling_arguments
 
@@ -24,7 +24,9 @@ class Job:
         self.request, self.prompt, self.most = request, prompt, most
         self.pieces: asyncio.Queue[str | None] = asyncio.Queue()  # None ends them
         self.loop = asyncio.get_running_loop()
-        self.answer = Answer(tokenizer, self.emit, request.stops, prompt if continues else ())
+        self.answer = Answer(
+            tokenizer, self.emit, Ends(strings=tuple(request.stops)), prompt if continues else ()
+        )
         self.future: Future[None] = Future()
         self.reused = 0
         self.finish_reason: str | None = None  # None unless it ran to its end
@@ -121,10 +123,7 @@ class Worker:
         arguments = sampling_arguments(job.request, config, len(job.prompt))
         with self.switch.request(on_chunk=on_chunk) as request:
             answer.generate(self.model, job.prompt, job.most, **arguments)
-        ends = (
-            config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-        )
-        if answer.met_stop or answer.token_ids[-1] in ends:
+        if answer.ended:
             job.finish_reason = "stop"
         elif len(answer.token_ids) == job.most:
             job.finish_reason = "length"

@@ -1,52 +1,140 @@
-"""One answer: a call of `generate` whose tokens become text as they arrive."""
+"""An answer's tokens, as they become text, and where that text ends."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from threading import Event
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-_GREEDY_BELOW = 1e-5  # a lower temperature picks the top token too, until the logits overflow
-_INCOMPLETE = "\ufffd"  # what the first bytes of a character decode to
-_LOOK_BACK = 8  # tokens of a prompt in which to find a whole character
+from .decoder import Decoder, special_tokens
+
+
+class Ends(NamedTuple):
+    """What ends an answer. Neither kind is part of its text."""
+
+    tokens: frozenset[int] = frozenset()
+    strings: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, tokenizer: Any, generation_config: Any) -> "Ends":
+        """All that the checkpoint names, since its files often disagree."""
+        tokens = {tokenizer.eos_token_id, *_listed(generation_config.eos_token_id)} - {None}
+        return cls(frozenset(tokens), tuple(filter(None, _listed(generation_config.stop_strings))))
+
+    def joined(self, other: "Ends") -> "Ends":
+        return Ends(self.tokens | other.tokens, self.strings + other.strings)
+
+
+class Mark(str):
+    """The spelling of a token that parts an answer, such as the one that ends its reasoning."""
+
+
+class _Hidden(str):
+    """The spelling of a special token, which only a stop string may see."""
 
 
 class Answer:
-    """A streamer and a stopping criterion for `generate`. `emit` gets each piece of text once it
-    is final: it holds no part of a character, and nothing that may yet become a stop string.
+    """`emit` gets each piece of text once it is final: it holds no part of a character, and
+    nothing that may yet become a stop string.
 
-    `follows` is a text's tokens that the answer continues, which decide on its leading space.
+    `follows` is a text's tokens that the answer continues. Special tokens are left out of the
+    text, but each token of `marks` is emitted, alone and as a `Mark`.
     """
 
     def __init__(
         self,
         tokenizer: Any,
         emit: Callable[[str], object] | None = None,
-        stops: Sequence[str] = (),
+        ends: Ends = Ends(),  # noqa: B008
         follows: Sequence[int] = (),
+        marks: Collection[int] = (),
     ) -> None:
-        self.tokenizer, self.emit, self.stops = tokenizer, emit, stops
-        self.text = ""
+        self.tokenizer, self.emit, self.ends = tokenizer, emit, ends
         self.token_ids: list[int] = []
         self.times: list[float] = []  # when each token came
+        self.ended = False  # by one of its ends
+        self._special, self._marks = special_tokens(tokenizer), marks
+        self._decoder = Decoder(tokenizer, [each for each in follows if each not in self._special])
+        self._released: list[str] = []
+        self._withheld: list[str] = []
         self.cancelled = Event()  # any thread may set it
-        self.met_stop = False
         self._prompt_seen = False
-        self._withheld = ""
-        # Tokenizers decode a token by its neighbours, so the window begins with some old ones.
-        endings = (list(follows[-count:]) for count in range(1, _LOOK_BACK + 1))
-        whole = (ids for ids in endings if self._decode(ids)[:1] not in ("", _INCOMPLETE))
-        self._window = next(whole, []) if follows else []
-        self._old_tokens = len(self._window)
-        self._old_text = self._decode(self._window) if self._window else ""
+
+    @property
+    def text(self) -> str:
+        return "".join(self._released)
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """From the first token on, since that one waits for the prompt. None for too few."""
+        times = self.times
+        return (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None
+
+    def add(self, token: int) -> bool:
+        """Returns whether the answer has ended."""
+        self.times.append(time.perf_counter())
+        self.token_ids.append(token)
+        if token in self.ends.tokens:
+            self.end()
+            self.ended = True
+        elif token in self._marks:
+            mark = Mark(self.tokenizer.convert_ids_to_tokens(token))
+            self._take(self._decoder.step(token).rpartition(mark)[0])
+            if self._is_in_a_stop(mark):
+                self._take(mark)
+            elif not self.ended:  # a stop string such as "call" is not about <tool_call>
+                self._withheld.append(mark)
+                self._release(sum(map(len, self._withheld)))
+        elif token not in self._special:
+            self._take(self._decoder.step(token))
+        elif self._is_in_a_stop(self._special[token]):
+            self._take(_Hidden(self._special[token]))
+        return self.ended
+
+    def end(self) -> None:
+        """Releases what was withheld. Call it once no token will follow."""
+        self._take(self._decoder.flush())
+        if not self.ended:
+            self._release(sum(map(len, self._withheld)))
+
+    def _is_in_a_stop(self, spelling: str) -> bool:
+        return any(spelling in stop for stop in self.ends.strings)
+
+    def _take(self, piece: str) -> None:
+        if self.ended or not piece:
+            return
+        self._withheld.append(piece)
+        text, stops = "".join(self._withheld), self.ends.strings
+        if found := [at for stop in stops if (at := text.find(stop)) >= 0]:
+            self.ended = True
+            self._release(min(found))
+        else:
+            opened = (at for at in range(len(text)) for stop in stops if stop.startswith(text[at:]))
+            self._release(next(opened, len(text)))
+
+    def _release(self, length: int) -> None:
+        while length > 0:
+            piece = self._withheld[0]
+            if len(piece) <= length:
+                del self._withheld[0]
+            elif isinstance(piece, Mark | _Hidden):
+                return
+            else:
+                piece, self._withheld[0] = piece[:length], piece[length:]
+            length -= len(piece)
+            if not isinstance(piece, _Hidden):
+                self._released.append(piece)
+                if self.emit:
+                    self.emit(piece)
 
     @torch.inference_mode()
     def generate(
         self, model: Any, prompt: list[int], most: int, temperature: float, **more: Any
     ) -> None:
         """`more` goes to `generate`, and overrides the checkpoint's own settings."""
+        self.ends = self.ends.joined(Ends.of(self.tokenizer, model.generation_config))
         ids = torch.tensor([prompt], device=model.device)
         sampling = {"temperature": float(temperature)} if samples(temperature) else {}
         model.generate(
@@ -57,6 +145,7 @@ class Answer:
             num_beams=1,
             num_return_sequences=1,
             use_cache=True,
+            stop_strings=None,
             cache_implementation=None,
             pad_token_id=self.tokenizer.pad_token_id or self.tokenizer.eos_token_id,
             streamer=self,
@@ -64,59 +153,19 @@ class Answer:
             **sampling | more,
         )
 
-    @property
-    def tokens_per_second(self) -> float | None:
-        """From the first token on, since that one waits for the prompt. None for too few."""
-        times = self.times
-        return (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None
-
     def put(self, ids: Tensor) -> None:
-        if not self._prompt_seen:
-            self._prompt_seen = True
-            return
-        for token in ids.flatten().tolist():
-            if not self.met_stop:
-                self.times.append(time.perf_counter())
-                self.token_ids.append(token)
-                self._window.append(token)
-                self._release(self._new_text(last=False), last=False)
-
-    def end(self) -> None:
-        if not self.met_stop:
-            self._release(self._new_text(last=True), last=True)
+        for token in ids.flatten().tolist() if self._prompt_seen else ():
+            if not self.ended:
+                self.add(token)
+        self._prompt_seen = True
 
     def __call__(self, ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
-        return torch.full((len(ids),), self.met_stop or self.cancelled.is_set(), device=ids.device)
-
-    def _new_text(self, last: bool) -> str:
-        new = self._decode(self._window)[len(self._old_text) :]
-        if not new or (new.endswith(_INCOMPLETE) and not last):
-            return ""
-        del self._window[: self._old_tokens]
-        self._old_tokens, self._old_text = len(self._window), self._decode(self._window)
-        return new
-
-    def _release(self, new: str, last: bool) -> None:
-        text = self._withheld + new
-        if found := [at for stop in self.stops if (at := text.find(stop)) >= 0]:
-            end, self.met_stop = min(found), True
-        elif last:
-            end = len(text)
-        else:
-            starts = range(len(text))
-            opened = (at for at in starts for stop in self.stops if stop.startswith(text[at:]))
-            end = next(opened, len(text))
-        self._withheld = text[end:]
-        if end:
-            self.text += text[:end]
-            if self.emit:
-                self.emit(text[:end])
-
-    def _decode(self, ids: list[int]) -> str:
-        return str(
-            self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        )
+        return torch.full((len(ids),), self.ended or self.cancelled.is_set(), device=ids.device)
 
 
 def samples(temperature: float) -> bool:
-    return temperature >= _GREEDY_BELOW
+    return temperature >= 1e-5
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
