@@ -27,8 +27,11 @@ def run(args: argparse.Namespace) -> None:
     from .._measure.asking import ROOM, room
     from .._measure.comparison import compare
     from .._measure.dense import run_dense
+    from .._measure.kept import KeptRuns, make_folder
     from .models import Checkpoint
 
+    if args.keep is not None:
+        make_folder(args.keep)
     checkpoint = Checkpoint(args.model, args.device, args.dtype)
     tokenizer = checkpoint.tokenizer()
     tokens = tokenizer.encode(text)
@@ -36,14 +39,16 @@ def run(args: argparse.Namespace) -> None:
     most = min(_CONTEXT, len(tokens) - args.tokens - 1, checkpoint.context - after)
     context = args.context or max(most, 1)
     _check_text(args, context, len(tokens))
-    prompt, tasks = plant(tokens[:context], tokenizer, names, args.seed)
+    prompt, tasks = plant(tokens[:context], tokenizer, names, args.seed, args.items)
     _check_positions(args, context + max(args.tokens + 1, room(tasks)), checkpoint.context)
     for options in settings:
         checkpoint.check_fits(options, context, beside_dense=True)
 
     model = checkpoint.load()
-    dense = run_dense(model, prompt, tokens[context : context + args.tokens + 1], tasks, progress)
-    rows, evaluations = [], compare(model, dense, settings, not args.no_split, progress)
+    kept = None if args.keep is None else KeptRuns(args.keep, model, prompt)
+    scored = tokens[context : context + args.tokens + 1]
+    dense = run_dense(model, prompt, scored, tasks, progress, kept)
+    rows, evaluations = [], compare(model, dense, settings, not args.no_split, progress, kept)
     for options, evaluation in zip(settings, evaluations, strict=True):
         rows.append(
             {"label": _label(options, lists), "options": asdict(options)} | _row(evaluation)
@@ -54,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
     result["dtype"] = str(model.dtype).removeprefix("torch.")
     result["dense"] = {
         "perplexity": evaluation.dense_perplexity,
-        "needles": dense.answered.get(NEEDLES),
+        "needles": rows[0]["tasks"].get(NEEDLES, {}).get("dense_answered"),
         "device_bytes": checkpoint.dense_bytes(context + args.tokens),
     }
     result["settings"] = rows
@@ -112,12 +117,8 @@ def _print(result: dict[str, Any]) -> None:
                 for row in rows
             ],
         )
-    if tasks := rows[0]["tasks"]:
-        sides = [("dense", tasks, "dense_"), *((row["label"], row["tasks"], "") for row in rows)]
-        _table(
-            ("answered", *tasks),
-            [(label, *(_answered(t, side) for t in own.values())) for label, own, side in sides],
-        )
+    for row in rows if rows[0]["tasks"] else ():
+        _print_recall(row)
     _table(
         ("cost", "cells", "hit rate", "coverage", "device MiB", "RAM MiB"),
         [
@@ -144,6 +145,24 @@ def _figure(row: dict[str, Any], name: str, style: str) -> str:
     return f"{row[name]:{style}} ({low:{style}} to {high:{style}})"
 
 
-def _answered(task: dict[str, Any], side: str) -> str:
-    items, (low, high) = task[f"{side}answered"], task[f"{side}interval"]
-    return f"{sum(items)} of {len(items)} ({low:.0%} to {high:.0%})"
+def _print_recall(row: dict[str, Any]) -> None:
+    parts = {name: task["recall"] for name, task in row["tasks"].items()}
+    parts["every task"] = row["recall"]
+    for index, recall in enumerate(row["by_depth"]):
+        parts[f"in quarter {index + 1}"] = recall
+    _table(
+        (row["label"], "found", "dense", "right answer", "dense", "change", "KL on answers"),
+        [(name, *_recall_cells(recall)) for name, recall in parts.items() if recall],
+    )
+
+
+def _recall_cells(recall: dict[str, Any]) -> tuple[str, ...]:
+    change = {"probability_change": recall["probability"] - recall["dense_probability"]}
+    return (
+        f"{recall['found']} of {recall['items']}",
+        str(recall["dense_found"]),
+        f"{recall['probability']:.3f}",
+        f"{recall['dense_probability']:.3f}",
+        _figure(recall | change, "probability_change", "+.3f"),
+        _figure(recall, "kl", ".4f"),
+    )

@@ -1,65 +1,55 @@
 """Asking a task's questions of a cache that has read the prompt.
 
-The right answer is fed in, and counts as given when each of its tokens was the likeliest. That is
-what greedy decoding would find, in fewer calls. Items follow one another with their right answers,
-as in a conversation, and start again from the prompt after ROOM positions.
+The right answer is fed in, which gives its probability and shows whether greedy decoding would have
+found it. Items follow one another with their right answers, as in a conversation, and start again
+from the prompt after ROOM positions.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from ..kernels.layout import MAX_QUERIES
 from .feeding import Feeder
-from .progress import Progress
+from .progress import Progress, silent
 from .tasks import NEEDLES, Item
 
 ROOM = 512  # the most positions that questions take after the prompt
 
-# Feeds a sitting's items, and returns the likeliest token at each place of each answer.
-Guesser = Callable[[Feeder, str, list[Item]], list[Tensor]]
-
 
 def ask(
-    feeder: Feeder, tasks: dict[str, list[Item]], guess: Guesser, progress: Progress
-) -> dict[str, list[bool]]:
-    """Whether each item was answered. The feeder's own cache stays as it is."""
-    answered: dict[str, list[bool]] = {name: [] for name in tasks}
+    feeder: Feeder, tasks: dict[str, list[Item]], chunk: int, progress: Progress = silent
+) -> dict[str, Tensor]:
+    """For each task, the log-probabilities at each token of its answers: [tokens, vocabulary].
+
+    It feeds `chunk` tokens a call. The feeder's own cache stays as it is.
+    """
+    scores = {}
     for name, items in tasks.items():
+        parts = []
         with progress(name, _length(items)) as bar:
             for sitting in _sittings(name, items):
-                guesses = zip(guess(feeder.fork(), name, sitting), sitting, strict=True)
-                answered[name] += [tokens.tolist() == item.answer for tokens, item in guesses]
-                bar.update(_length(sitting))
-    return answered
-
-
-def guess_at_once(feeder: Feeder, name: str, items: list[Item]) -> list[Tensor]:
-    """For dense attention, where the size of a call changes nothing."""
-    tokens = [token for item in items for token in item.question + item.answer]
-    likeliest, guesses, end = feeder(tokens, len(tokens)).argmax(-1), [], -1
-    for question, answer in items:
-        end += len(question) + len(answer)
-        guesses.append(likeliest[end - len(answer) : end])
-    return guesses
-
-
-def guess_in_turn(feeder: Feeder, name: str, items: list[Item]) -> list[Tensor]:
-    """A question is one call, as a user's is. In a call of up to MAX_QUERIES tokens each selects
-    as it would alone, so those serve for decoding: of answers, and of the needles' questions."""
-    guesses = []
-    for question, answer in items:
-        first = feeder.read(question, MAX_QUERIES if name == NEEDLES else len(question))
-        logits = torch.cat([first.float().cpu(), feeder.score(answer, MAX_QUERIES)[:-1]])
-        guesses.append(logits.argmax(-1))
-    return guesses
+                tokens = [token for item in sitting for token in item.question + item.answer]
+                parts.append(feeder.fork().score(tokens[:-1], chunk)[_answering(sitting)])
+                bar.update(len(tokens))
+        scores[name] = torch.cat(parts)
+    return scores
 
 
 def room(tasks: dict[str, list[Item]]) -> int:
     """The positions that these tasks need after the prompt."""
     lengths = (_length(part) for name, items in tasks.items() for part in _sittings(name, items))
     return max(lengths, default=0)
+
+
+def _answering(items: list[Item]) -> list[int]:
+    """The positions whose next token is part of an answer."""
+    positions: list[int] = []
+    end = -1
+    for item in items:
+        end += len(item.question) + len(item.answer)
+        positions.extend(range(end - len(item.answer), end))
+    return positions
 
 
 def _sittings(name: str, items: list[Item]) -> Iterator[list[Item]]:
@@ -73,4 +63,4 @@ def _sittings(name: str, items: list[Item]) -> Iterator[list[Item]]:
 
 
 def _length(items: list[Item]) -> int:
-    return sum(len(question) + len(answer) for question, answer in items)
+    return sum(len(item.question) + len(item.answer) for item in items)

@@ -14,29 +14,20 @@ from torch import Tensor
 from .._base.options import Options
 from .._hf.cache import StreamingCache
 from .._hf.layers import widened
-from .._hf.saved import layer_devices
-from .._hf.states import set_state, whole_state
+from .._hf.states import whole_state
 from .._stream.stats import Stats
 from ..kernels.layout import MAX_QUERIES
-from .asking import ask, guess_in_turn
+from .asking import ask
 from .cells import decoded_cells
-from .dense import DenseRun, divergence
+from .dense import DenseRun, divergence, set_states
 from .feeding import Feeder
 from .intervals import Interval, mean_interval, share_interval
+from .kept import KeptRuns
 from .progress import Progress, silent
+from .recall import Recall, TaskScore, by_depth, outcomes, recall_of, task_score
 
 _POOL_OPTIONS = ("resident", "evict", "half_life")
 _DECODING_OPTIONS = ("stickiness", "scan")
-
-
-@dataclass(frozen=True)
-class TaskScore:
-    answered: list[bool]  # each item, through the cache
-    dense_answered: list[bool]
-    score: float  # 0 to 1
-    dense_score: float
-    interval: Interval
-    dense_interval: Interval
 
 
 @dataclass(frozen=True)
@@ -54,6 +45,8 @@ class Evaluation:
     tasks: dict[str, TaskScore]
     cells: float | None  # the mean that a decoding query attended to
     stats: Stats
+    recall: Recall | None  # over the items of every task
+    by_depth: list[Recall | None]  # the same, for each quarter of the prompt
 
 
 def compare(
@@ -62,14 +55,20 @@ def compare(
     settings: Sequence[Options],
     split: bool = True,
     progress: Progress = silent,
+    kept: KeptRuns | None = None,
 ) -> Iterator[Evaluation]:
-    """One for each setting, as it is ready. Without `split`, `losses` is empty."""
+    """One for each setting, as it is ready. Without `split`, `losses` is empty. Without `kept`, a
+    prefill waits in a temporary folder for as long as it is needed."""
     with TemporaryDirectory(prefix="kvstream-") as folder:
-        comparison = _Comparison(model, dense, Path(folder), progress)
+        comparison = _Comparison(
+            model, dense, kept or KeptRuns(folder, model, dense.prompt), progress
+        )
         for index, options in enumerate(settings):
-            later = {_prefill_of(other) for other in settings[index + 1 :]}
-            yield comparison.measure(options, split, keep=split or _prefill_of(options) in later)
-            comparison.drop_prefills_but(later)
+            prefill = _prefill_of(options)
+            again = kept is not None or prefill in map(_prefill_of, settings[index + 1 :])
+            yield comparison.measure(options, split, keep=split or again)
+            if prefill and not again:
+                comparison.path(prefill).unlink(missing_ok=True)
 
 
 def _prefill_of(options: Options) -> Options | None:
@@ -81,24 +80,24 @@ def _prefill_of(options: Options) -> Options | None:
 
 
 class _Comparison:
-    def __init__(self, model: Any, dense: DenseRun, folder: Path, progress: Progress) -> None:
-        self.model, self.dense, self.folder, self.progress = model, dense, folder, progress
-        self.saved: dict[Options, Path] = {}  # loading is how a filled cache gets other options
+    def __init__(self, model: Any, dense: DenseRun, kept: KeptRuns, progress: Progress) -> None:
+        self.model, self.dense, self.kept, self.progress = model, dense, kept, progress
         self.stored_only: dict[tuple[str, str], Tensor] = {}  # by format and backend
 
     def measure(self, options: Options, split: bool, keep: bool) -> Evaluation:
         feeder = self._prefilled(options, keep)
-        answered = ask(feeder, self.dense.tasks, guess_in_turn, self.progress)
+        # In a call of up to MAX_QUERIES tokens, each selects as it would in decoding.
+        answers = ask(feeder, self.dense.tasks, MAX_QUERIES, self.progress)
         scores = self._score(feeder, "decode", 1)  # the pool's counters need single tokens
         stats = feeder.cache.stats()
         cells = decoded_cells(feeder.cache.streams.values(), len(scores))
         del feeder
         losses = self._split(options, scores) if split else {}
-        return _summary(self.dense, scores, losses, answered, cells, stats)
+        return _summary(self.dense, scores, losses, answers, cells, stats)
 
-    def drop_prefills_but(self, wanted: set[Options | None]) -> None:
-        for prefill in self.saved.keys() - wanted:
-            self.saved.pop(prefill).unlink()
+    def path(self, prefill: Options) -> Path:
+        """Loading a saved prefill is how a filled cache gets other options."""
+        return self.kept.path("prefill.safetensors", asdict(prefill))
 
     def _split(self, options: Options, scores: Tensor) -> dict[str, Tensor]:
         """Prefill and selection are each set against a run that loses by its format alone."""
@@ -125,32 +124,31 @@ class _Comparison:
         prefill = _prefill_of(options)
         if prefill is None:
             return self._from_dense(options)
-        if prefill in self.saved:
+        if self.path(prefill).exists():
             return self._load(prefill, options)
         feeder = Feeder(self.model, StreamingCache(self.model, **asdict(options)))
         feeder.read(self.dense.prompt, None, f"{options.prefill} prefill", self.progress)
         if keep:
-            self.saved[prefill] = self.folder / f"{id(prefill)}.safetensors"
-            feeder.cache.save(self.saved[prefill])
+            feeder.cache.save(self.path(prefill))
         return feeder
 
     def _load(self, prefill: Options, options: Options) -> Feeder:
-        cache = StreamingCache.load(self.saved[prefill], self.model, **asdict(options))
+        cache = StreamingCache.load(self.path(prefill), self.model, **asdict(options))
         return Feeder(self.model, cache)
 
     def _from_dense(self, options: Options) -> Feeder:
-        """What a dense prefill in one call would leave, since that call reads no stored page."""
-        cache = StreamingCache(self.model, **asdict(options))
-        streams, devices = cache.streams, layer_devices(self.model)
-        for index, (layer, own) in enumerate(
-            zip(self.dense.cache.layers, cache.layers, strict=True)
-        ):
-            device = devices.get(index, self.model.device)
-            set_state(own, whole_state(layer), len(self.dense.prompt), device)
-            if index in streams and layer.keys is not None:
-                streams[index]._adopt_shape(layer.keys.shape[1], layer.keys.shape[3])
-                streams[index].append(layer.keys, widened(layer.values, layer.keys))
-        return Feeder(self.model, cache)
+        return Feeder(self.model, streamed_copy(self.model, self.dense.cache, options))
+
+
+def streamed_copy(model: Any, dense: Any, options: Options) -> StreamingCache:
+    """What a dense prefill in one call would leave, since that call reads no stored page."""
+    cache = StreamingCache(model, **asdict(options))
+    set_states(cache, list(map(whole_state, dense.layers)), int(dense.get_seq_length()), model)
+    for index, stream in cache.streams.items():
+        if (layer := dense.layers[index]).keys is not None:
+            stream._adopt_shape(layer.keys.shape[1], layer.keys.shape[3])
+            stream.append(layer.keys, widened(layer.values, layer.keys))
+    return cache
 
 
 def check_settings(model: Any, settings: Sequence[Options]) -> None:
@@ -164,7 +162,7 @@ def _summary(
     dense: DenseRun,
     scores: Tensor,
     losses: dict[str, Tensor],
-    answered: dict[str, list[bool]],
+    answers: dict[str, Tensor],
     cells: float | None,
     stats: Stats,
 ) -> Evaluation:
@@ -182,18 +180,19 @@ def _summary(
         low, high = mean_interval(values)
         figures[name], intervals[name] = exp(values.mean()), (exp(low), exp(high))
     agreed = int((scores.argmax(-1) == dense.scores.argmax(-1)).sum())
+    asked = {
+        name: outcomes(items, answers[name], dense.answers[name])
+        for name, items in dense.tasks.items()
+    }
+    every = [outcome for some in asked.values() for outcome in some]
     return Evaluation(
         losses={name: figures.pop(name) for name in losses},
         top_agreement=agreed / len(scores),
         intervals=intervals | {"top_agreement": share_interval(agreed, len(scores))},
-        tasks={name: _task_score(items, dense.answered[name]) for name, items in answered.items()},
+        tasks={name: task_score(some) for name, some in asked.items()},
+        recall=recall_of(every) if every else None,
+        by_depth=by_depth(every),
         cells=cells,
         stats=stats,
         **figures,
     )
-
-
-def _task_score(answered: list[bool], dense_answered: list[bool]) -> TaskScore:
-    hits, dense_hits, count = sum(answered), sum(dense_answered), len(answered)
-    intervals = share_interval(hits, count), share_interval(dense_hits, count)
-    return TaskScore(answered, dense_answered, hits / count, dense_hits / count, *intervals)

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from .asking import ask, guess_at_once
+from .._hf.saved import layer_devices
+from .._hf.states import State, set_state, whole_state
+from .asking import ROOM, ask
 from .feeding import Feeder
+from .kept import KeptRuns
 from .progress import Progress, silent
 from .tasks import Item
 
@@ -24,7 +27,7 @@ class DenseRun:
     tasks: dict[str, list[Item]]
     cache: Any  # after the prompt
     scores: Tensor  # log-probabilities [len(scored) - 1, vocabulary]
-    answered: dict[str, list[bool]]
+    answers: dict[str, Tensor]  # the same at the tokens of each task's answers
     noise: Tensor  # each token's KL under another rounding of the cache
 
 
@@ -34,16 +37,40 @@ def run_dense(
     scored: list[int],
     tasks: dict[str, list[Item]],
     progress: Progress = silent,
+    kept: KeptRuns | None = None,
 ) -> DenseRun:
-    """`prompt` and `tasks` are as `plant` returns them."""
+    """`prompt` and `tasks` are as `plant` returns them. What `kept` has is not run again."""
     feeder = Feeder(model, DynamicCache(config=model.config))
-    feeder.read(prompt, None, "dense prefill", progress)
-    scores = feeder.fork().score(scored[:-1], _SCORE_CHUNK, "dense", progress)
-    noisy = _rounded_anew(feeder).score(scored[:-1], _SCORE_CHUNK, "noise floor", progress)
-    answered = ask(feeder, tasks, guess_at_once, progress)
-    return DenseRun(
-        prompt, scored, tasks, feeder.cache, scores, answered, divergence(scores, noisy)
-    )
+
+    def read() -> list[State]:
+        feeder.read(prompt, None, "dense prefill", progress)
+        return [whole_state(layer) for layer in feeder.cache.layers]
+
+    def score() -> tuple[Tensor, dict[str, Tensor], Tensor]:
+        scores = feeder.fork().score(scored[:-1], _SCORE_CHUNK, "dense", progress)
+        noisy = _rounded_anew(feeder).score(scored[:-1], _SCORE_CHUNK, "noise floor", progress)
+        return scores, ask(feeder, tasks, ROOM, progress), divergence(scores, noisy)
+
+    if kept is None:
+        read()
+        return DenseRun(prompt, scored, tasks, feeder.cache, *score())
+    states = kept.remember(kept.path("dense-cache.pt"), lambda: [_plain(s) for s in read()])
+    feeder.cache = DynamicCache(config=model.config)
+    set_states(feeder.cache, states, len(prompt), model)
+    results = kept.remember(kept.path("dense-scores.pt", scored, tasks), score)
+    return DenseRun(prompt, scored, tasks, feeder.cache, *results)
+
+
+def set_states(cache: Any, states: list[State], length: int, model: Any) -> None:
+    """Gives an empty cache's layers copies of another's states, but for what a stream holds."""
+    devices = layer_devices(model)
+    for index, (layer, state) in enumerate(zip(cache.layers, states, strict=True)):
+        set_state(layer, state, length, devices.get(index, model.device))
+
+
+def _plain(state: State) -> State:
+    """torch loads no subclass of dict."""
+    return {name: dict(part) if isinstance(part, dict) else part for name, part in state.items()}
 
 
 def divergence(expected: Tensor, actual: Tensor) -> Tensor:

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base.files import StrPath
 from .._base.options import Options, parse_size
 from .comparison import Evaluation, check_settings, compare
 from .dense import run_dense
-from .tasks import parse_tasks, plant
+from .kept import KeptRuns
+from .tasks import LEAST_ITEMS, MOST_ITEMS, parse_tasks, plant
 
 
 def evaluate(
@@ -21,16 +23,22 @@ def evaluate(
     tokenizer: Any = None,
     seed: int = 0,
     split: bool = True,
+    items: int | None = None,
+    keep: StrPath | None = None,
     **options: Any,
 ) -> Evaluation:
     """Predicts the last `tokens` of one sequence through the cache and through dense attention.
 
     What comes before them is prefilled. `options` are StreamingCache's. `tasks` names some of keys,
     values, chain, counting, copying and needles, or "all" for the first five; `tokenizer` and
-    `seed` write their facts into the prompt. `split=False` saves the runs that fill `losses`.
+    `seed` write their facts into the prompt, and `items` says how many. `split=False` saves the
+    runs that fill `losses`. In the folder `keep`, a later call finds the prefills and the dense
+    results of this one.
     """
     settings, names = [Options.parse(**options)], parse_tasks(tasks)
     tokens, seed = parse_size("tokens", tokens), parse_size("seed", seed, least=0, most=2**64 - 1)
+    if items is not None:
+        items = parse_size("items", items, LEAST_ITEMS, MOST_ITEMS)
     check_settings(model, settings)
     ids = _one_sequence(input_ids, model.get_input_embeddings().num_embeddings)
     if len(ids) < tokens + 2:
@@ -40,9 +48,10 @@ def evaluate(
         )
     if names and tokenizer is None:
         raise ValueError("tasks are written as text; pass the model's tokenizer as tokenizer=")
-    prompt, items = plant(ids[: -tokens - 1], tokenizer, names, seed)
-    dense = run_dense(model, prompt, ids[-tokens - 1 :], items)
-    (evaluation,) = compare(model, dense, settings, split)
+    prompt, asked = plant(ids[: -tokens - 1], tokenizer, names, seed, items)
+    kept = None if keep is None else KeptRuns(keep, model, prompt)
+    dense = run_dense(model, prompt, ids[-tokens - 1 :], asked, kept=kept)
+    (evaluation,) = compare(model, dense, settings, split, kept=kept)
     return evaluation
 
 

@@ -11,10 +11,11 @@ _Z = 1.959964
 _RESAMPLES = 2000
 
 
-def mean_interval(values: Tensor) -> Interval:
-    """By a circular block bootstrap, since neighbouring tokens are hard or easy together."""
+def mean_interval(values: Tensor, block: int | None = None) -> Interval:
+    """By a circular bootstrap. It draws blocks of neighbours, since those tokens are hard or easy
+    together; `block=1` is for values that are independent."""
     count = len(values)
-    block = math.isqrt(count)
+    block = block or math.isqrt(count)
     ring = torch.cat([values, values[: block - 1]]).double()
     block_means = ring.unfold(0, block, 1).mean(1)
     draws = torch.randint(
@@ -30,3 +31,10 @@ def share_interval(hits: int, count: int) -> Interval:
     centre = (hits + _Z**2 / 2) / (count + _Z**2)
     reach = _Z * math.sqrt(hits * (count - hits) / count + _Z**2 / 4) / (count + _Z**2)
     return centre - reach if hits else 0.0, centre + reach if hits < count else 1.0
+
+
+def change_interval(gained: int, lost: int, count: int) -> Interval:
+    """Agresti and Min's, for the change in a share of hits between two runs of the same trials."""
+    change, flipped = (gained - lost) / (count + 2), (gained + lost + 1) / (count + 2)
+    reach = _Z * math.sqrt((flipped - change**2) / (count + 2))
+    return max(change - reach, -1.0), min(change + reach, 1.0)

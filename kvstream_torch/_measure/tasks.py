@@ -1,10 +1,11 @@
 """Tasks in the style of RULER: facts planted in a text, and questions that need them.
 
-Each question ends with the opening of its answer, so that it suits a small model with no chat
-template. To add a task, write one function and name it in `_WRITERS`.
+A question is the opening of its answer, so that it suits a small model with no chat template. To
+add a task, write one function and name it in `_WRITERS`.
 """
 
 from collections.abc import Callable, Collection, Iterable
+from itertools import product
 from random import Random
 from typing import Any, NamedTuple
 
@@ -12,21 +13,36 @@ from .._base.options import parse_choice
 
 NEEDLES, COPYING = "needles", "copying"
 TASKS = ("keys", "values", "chain", "counting", COPYING)
+LEAST_ITEMS, MOST_ITEMS = 4, 128
 
-_ITEMS = 16
-_CUE, _COPIED = 12, 20  # tokens of a passage that are given, and that must follow
-_COPY = "\n\nHere is a passage from the text above, word for word:\n"
+_DEFAULT_ITEMS = (64, 32, 16)  # the first whose facts take at most a quarter of the prompt
+_CUE, _COPIED = 12, 3  # tokens of a passage that are given, and that must follow
+_VOTES = 5  # for the winner, against one
 
-_PLACES = "harbour museum library station factory airport theatre bakery hospital stadium"
-_PLACES += " castle garden market temple bridge school"
-_CITIES = "Oslo Lima Cairo Dublin Madrid Sydney Tokyo Boston Geneva Nairobi Lisbon Toronto Seoul"
-_CITIES += " Denver Athens Delhi"
-_PEOPLE = "Alice Brian Carol Dennis Emma Frank Grace Harry Irene Jack Karen Leo Molly Nick Olivia"
-_PEOPLE += " Paul Rachel Sam Tina Victor Wendy Adam Betty Carl Diana Eric Fiona Gary Hannah Ian"
-_PEOPLE += " Julia Kevin"
-_ANIMALS = "tiger eagle shark camel otter raven zebra whale panda moose lemur heron bison gecko"
-_ANIMALS += " koala llama"
-_SHIPS = "Aurora Neptune Falcon Comet Zephyr Orion Triton Meteor"
+_PLACES = """harbour museum library station factory airport theatre bakery hospital stadium castle
+    garden market temple bridge school prison palace orchard quarry chapel college gallery hotel
+    laundry mill nursery pharmacy shipyard tavern vineyard zoo"""
+_CITIES = """Oslo Lima Cairo Dublin Madrid Sydney Tokyo Boston Geneva Nairobi Lisbon Toronto Seoul
+    Denver Athens Delhi Prague Havana Manila Dakar Zurich Quito Naples Osaka Perth Riga Tunis
+    Bergen Dallas Hanoi Porto Munich"""
+_PEOPLE = """Alice Brian Carol Dennis Emma Frank Grace Harry Irene Jack Karen Leo Molly Nick Olivia
+    Paul Rachel Sam Tina Victor Wendy Adam Betty Carl Diana Eric Fiona Gary Hannah Ian Julia
+    Kevin"""
+_ANIMALS = """tiger eagle shark camel otter raven zebra whale panda moose lemur heron bison gecko
+    koala llama badger beaver cobra donkey ferret giraffe hamster jaguar lobster monkey ostrich
+    parrot rabbit salmon turtle walrus"""
+_CROPS = """apple banana carrot cherry coffee cotton garlic ginger grape lemon mango melon olive
+    onion peach pepper potato radish rice spinach tomato walnut wheat barley almond cabbage celery
+    coconut lentil papaya pumpkin turnip"""
+_SHIPS = """Aurora Neptune Falcon Comet Zephyr Orion Triton Meteor Atlas Beacon Cyclone Dolphin
+    Eclipse Fortune Galaxy Horizon Jupiter Liberty Mermaid Nomad Odyssey Phoenix Rainbow Saturn
+    Tempest Unity Viking Wanderer Amber Bounty Courage Diamond"""
+_KEYS = {
+    "The special magic number for {} is": _CITIES,
+    "The locker of {} has the code": _PEOPLE,
+    "The tag on the {} reads": _ANIMALS,
+    "The order for {} has the reference": _CROPS,
+}
 
 
 class Item(NamedTuple):
@@ -34,11 +50,18 @@ class Item(NamedTuple):
 
     question: list[int]
     answer: list[int]
+    depth: float  # where the fact that holds the answer starts: 0 at the prompt's start, 1 its end
+
+
+class _Question(NamedTuple):
+    opening: str
+    answer: str
+    fact: str  # the one that holds the answer
 
 
 class _Script(NamedTuple):
     facts: list[str]  # in the order that the text will have them
-    questions: list[tuple[str, str]]  # and their answers
+    questions: list[_Question]
 
 
 def parse_tasks(given: str | Iterable[str]) -> list[str]:
@@ -49,40 +72,53 @@ def parse_tasks(given: str | Iterable[str]) -> list[str]:
 
 
 def plant(
-    prompt: list[int], tokenizer: Any, names: Collection[str], seed: int
+    prompt: list[int], tokenizer: Any, names: Collection[str], seed: int, items: int | None = None
 ) -> tuple[list[int], dict[str, list[Item]]]:
-    """A prompt of the same length with the facts of all these tasks, and each task's items."""
+    """A prompt of the same length with the facts of all these tasks, and each task's items.
+
+    keys gets `items` of them, copying half as many, and values, chain and counting a quarter.
+    """
 
     def encode(text: str) -> list[int]:
         return list(tokenizer.encode(text, add_special_tokens=False))
 
-    def item(question: str, answer: str) -> Item:
-        asked, whole = encode(question), encode(f"{question} {answer}")
-        return Item(asked, whole[len(asked) :])
-
-    scripts = {name: _WRITERS[name](Random(f"{name} {seed}")) for name in names if name != COPYING}
-    # An empty piece is a passage to copy: the text stays, and no fact cuts into it.
-    lists = [[encode(f"\n{fact}\n") for fact in script.facts] for script in scripts.values()]
-    lists += [[[]] * _ITEMS] * (COPYING in names)
-    by_depth = (((i + 0.5) / len(own), piece) for own in lists for i, piece in enumerate(own))
-    pieces = [piece for _, piece in sorted(by_depth)]
-    sizes = [len(piece) or _CUE + _COPIED for piece in pieces]
+    for count in (items,) if items else _DEFAULT_ITEMS:
+        written = (name for name in names if name != COPYING)
+        scripts = {name: _WRITERS[name](Random(f"{name} {seed}"), count) for name in written}
+        # An empty fact is a passage to copy: the text stays, and no other cuts into it.
+        lists = [script.facts for script in scripts.values()]
+        facts = _interleaved(lists + [[""] * (count // 2)] * (COPYING in names))
+        pieces = [encode(f"\n{fact}\n") if fact else [] for fact in facts]
+        sizes = [len(piece) or _CUE + _COPIED for piece in pieces]
+        if 4 * sum(sizes) <= len(prompt):
+            break
     if len(prompt) < (least := sum(sizes) + len(sizes) + 1):
         raise ValueError(
             f"the facts and passages of {', '.join(names)} need a context of {least} tokens or "
-            f"more, not {len(prompt)}; use a longer context, or fewer tasks"
+            f"more, not {len(prompt)}; use a longer context, or fewer tasks or items"
         )
-    tasks = {name: [item(*pair) for pair in script.questions] for name, script in scripts.items()}
-    prompt = list(prompt)
-    for start, piece in zip(_evenly(sizes, len(prompt)), pieces, strict=True):
+    prompt, depths = list(prompt), {}
+    tasks: dict[str, list[Item]] = {name: [] for name in names}
+    for start, fact, piece in zip(_evenly(sizes, len(prompt)), facts, pieces, strict=True):
         prompt[start : start + len(piece)] = piece
+        depths[fact] = start / len(prompt)
         if not piece:
             passage = prompt[start : start + _CUE + _COPIED]
-            copying = Item(encode(_COPY) + passage[:_CUE], passage[_CUE:])
-            tasks.setdefault(COPYING, []).append(copying)
+            cue = encode("\n\nFrom the text above:\n") + passage[:_CUE]
+            tasks[COPYING].append(Item(cue, passage[_CUE:], depths[fact]))
+    for name, script in scripts.items():
+        for opening, answer, fact in script.questions:
+            asked, whole = encode(f"\n{opening}"), encode(f"\n{opening} {answer}")
+            tasks[name].append(Item(asked, whole[len(asked) :], depths[fact]))
     for name in tasks.keys() - {NEEDLES}:  # or the order of the questions would hint at answers
         Random(seed).shuffle(tasks[name])
-    return prompt, {name: tasks[name] for name in names}
+    return prompt, tasks
+
+
+def _interleaved(lists: list[list[str]]) -> list[str]:
+    """One list, through which each of these is evenly spread."""
+    by_depth = (((i + 0.5) / len(own), fact) for own in lists for i, fact in enumerate(own))
+    return [fact for _, fact in sorted(by_depth)]
 
 
 def _evenly(sizes: list[int], length: int) -> list[int]:
@@ -95,78 +131,62 @@ def _numbers(rng: Random, count: int) -> list[str]:
     return [str(number) for number in rng.sample(range(10000, 100000), count)]
 
 
-def _asking(question: str, opening: str, answer: str) -> tuple[str, str]:
-    return f"\n\nQuestion: {question}\nAnswer: {opening}", answer
+def _numbered(rng: Random, openings: list[str]) -> _Script:
+    pairs = zip(openings, _numbers(rng, len(openings)), strict=True)
+    questions = [_Question(opening, number, f"{opening} {number}.") for opening, number in pairs]
+    return _Script([question.fact for question in questions], questions)
 
 
-def _needles(rng: Random) -> _Script:
-    """Twelve look-alike facts, each asked by its own opening."""
-    openings = [f"The secret code of the {place} is" for place in _PLACES.split()[:12]]
-    pairs = list(zip(openings, _numbers(rng, len(openings)), strict=True))
-    return _Script([f"{o} {code}." for o, code in pairs], [(f"\n{o}", code) for o, code in pairs])
+def _needles(rng: Random, items: int) -> _Script:
+    """Always twelve look-alike facts."""
+    return _numbered(rng, [f"The secret code of the {place} is" for place in _PLACES.split()[:12]])
 
 
-def _keys(rng: Random) -> _Script:
-    """Look-alike facts: each key's number is a distractor for the others."""
-    script = _Script([], [])
-    for city, number in zip(_CITIES.split(), _numbers(rng, _ITEMS), strict=True):
-        opening = f"The special magic number for {city} is"
-        script.facts.append(f"{opening} {number}.")
-        question = f"What is the special magic number for {city} in the text above?"
-        script.questions.append(_asking(question, opening, number))
-    return script
+def _keys(rng: Random, items: int) -> _Script:
+    """Four kinds of look-alike fact: each key's number is a distractor for the others."""
+    kinds = [
+        [form.format(key) for key in rng.sample(keys.split(), MOST_ITEMS // 4)]
+        for form, keys in _KEYS.items()
+    ]
+    return _numbered(rng, [opening for row in zip(*kinds, strict=True) for opening in row][:items])
 
 
-def _values(rng: Random) -> _Script:
+def _values(rng: Random, items: int) -> _Script:
     """Three values of one key, far apart. Two are given, so the answer has only one order."""
-    ships = _SHIPS.split()
-    numbers = _numbers(rng, 3 * len(ships))
-    facts = [
-        f"The ship {ship} carries crate {number}."
-        for ship, number in zip(ships * 3, numbers, strict=True)
-    ]
+    ships = rng.sample(_SHIPS.split(), items // 4)
+    script = _numbered(rng, [f"The ship {ship} carries crate" for ship in ships * 3])
     questions = []
-    for index, ship in enumerate(ships):
-        first, second, third = numbers[index :: len(ships)]
-        opening = f"The ship {ship} carries crate {first}, crate {second} and crate"
-        questions.append(_asking(f"Which three crates does the ship {ship} carry?", opening, third))
-    return _Script(facts, questions)
+    for index in range(len(ships)):
+        first, second, third = script.questions[index :: len(ships)]
+        opening = f"{first.fact}\n{second.fact}\n{third.opening}"
+        questions.append(third._replace(opening=opening))
+    return _Script(script.facts, questions)
 
 
-def _chain(rng: Random) -> _Script:
+def _chain(rng: Random, items: int) -> _Script:
     """A variable gets a number, and much later another gets that variable."""
-    names = rng.sample(_ANIMALS.split(), _ITEMS)
-    sources, copies = names[::2], names[1::2]
-    chains = list(zip(sources, copies, _numbers(rng, len(sources)), strict=True))
-    facts = [f"VAR {source} = {number}" for source, _, number in chains]
-    facts += [f"VAR {copy} = VAR {source}" for source, copy, _ in rng.sample(chains, len(chains))]
-    questions = [
-        _asking(
-            f"Follow the assignments above. Which number does VAR {copy} hold?",
-            f"VAR {copy} =",
-            f"VAR {source} = {number}",
-        )
-        for source, copy, number in chains
-    ]
-    return _Script(facts, questions)
+    letters = product("BDFGKLMNPRSTVZ", "AEIOU", "BDGKMPXZ")
+    names = rng.sample(["".join(name) for name in letters], items // 4 * 2)
+    firsts = _numbered(rng, [f"VAR {source} =" for source in names[::2]])
+    questions, links = [], []
+    for source, copy, first in zip(names[::2], names[1::2], firsts.questions, strict=True):
+        links.append(f"VAR {copy} = VAR {source}")
+        questions.append(_Question(f"VAR {copy} =", f"VAR {source}\n{first.fact[:-1]}", first.fact))
+    return _Script(firsts.facts + rng.sample(links, len(links)), questions)
 
 
-def _counting(rng: Random) -> _Script:
-    """Which of two names occurs more often. Small models cannot say how often."""
-    people = rng.sample(_PEOPLE.split(), 2 * _ITEMS)
+def _counting(rng: Random, items: int) -> _Script:
+    """Which of two names occurs far more often. Small models cannot say how often."""
     script = _Script([], [])
-    for place, winner, loser in zip(_PLACES.split(), people[::2], people[1::2], strict=True):
-        opening = f"A vote for head of the {place} goes to"
-        script.facts.extend(f"{opening} {name}." for name in (winner, winner, winner, loser))
-        question = f"Who has the most votes for head of the {place}?"
-        script.questions.append(
-            _asking(question, f"The vote for head of the {place} goes to", winner)
-        )
+    for place in rng.sample(_PLACES.split(), items // 4):
+        opening, (winner, loser) = f"A vote at the {place} goes to", rng.sample(_PEOPLE.split(), 2)
+        script.facts.extend(f"{opening} {name}." for name in [winner] * _VOTES + [loser])
+        script.questions.append(_Question(opening, winner, f"{opening} {winner}."))
     rng.shuffle(script.facts)
     return script
 
 
-_WRITERS: dict[str, Callable[[Random], _Script]] = {
+_WRITERS: dict[str, Callable[[Random, int], _Script]] = {
     NEEDLES: _needles,
     "keys": _keys,
     "values": _values,

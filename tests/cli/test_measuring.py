@@ -115,11 +115,15 @@ def test_eval_ranks_settings_by_their_loss(folder, document, tmp_path):
     assert "longer text" in error_of(*flags, "--context", 3000)
 
 
-def test_eval_asks_each_task_beside_dense_attention(folder, document):
+def test_eval_asks_each_task_beside_dense_attention(folder, document, tmp_path):
     flags = ("eval", document, "--model", folder, "--tokens", 4, "--needles", "--tasks", "chain")
+    flags += ("--items", 32, "--keep", tmp_path / "runs")
     result = json_of(*flags, "--no-split")
     (row,) = result["settings"]
     assert len(row["needles"]) == len(result["dense"]["needles"]) == 12 and not row["losses"]
     assert len(row["tasks"]["chain"]["dense_answered"]) == 8
-    assert re.search(r"dense +0 of 12 .* 0 of 8", kvstream(*flags).out)
+    assert sum(part["items"] for part in row["by_depth"]) == row["recall"]["items"] == 20
+    assert len(list((tmp_path / "runs").iterdir())) == 3
+    assert re.search(r"needles +0 of 12 .*\nchain +0 of 8", kvstream(*flags).out)
+    assert "cannot keep runs" in error_of(*flags, "--keep", document)
     assert "fewer tasks" in error_of(*flags, "--context", 600)

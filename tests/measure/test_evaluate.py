@@ -17,6 +17,7 @@ from kvstream_torch._measure.evaluate import evaluate
 from kvstream_torch._measure.feeding import Feeder
 from kvstream_torch._measure.intervals import mean_interval, share_interval
 from kvstream_torch._measure.progress import silent
+from kvstream_torch._measure.recall import outcomes, task_score
 from kvstream_torch._measure.tasks import TASKS, Item, plant
 from kvstream_torch._stream.prefill.ending import reading_until
 from tests.hf.models import build, logits, prompt, tiny
@@ -93,6 +94,38 @@ def test_the_noise_floor_follows_the_dtype():
     assert 10 * floors[0] < floors[1] < floors[2] / 10
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma4_text", "qwen3_5_text"])
+def test_a_kept_run_is_not_read_again(family, tmp_path):
+    model, ids, fed = tiny(family), prompt(409), []
+    settings = {"budget": 256, "split": False, "keep": tmp_path / "runs"}
+    hook = model.get_input_embeddings().register_forward_hook(
+        lambda _, given, out: fed.append(given[0].numel())
+    )
+    with hook:
+        first = evaluate(model, ids, 8, **settings)
+        fed.clear()
+        assert evaluate(model, ids, 8, **settings).kl == first.kl and sum(fed) == 8
+        densely = evaluate(model, ids, 8, **settings, prefill="dense")
+        assert sum(fed) == 16
+        evaluate(model, (ids + 1) % 90, 8, **settings)
+        assert sum(fed) > 800
+    assert densely.kl == evaluate(model, ids, 8, budget=256, split=False, prefill="dense").kl
+
+
+def test_a_kept_run_serves_no_other_model_and_a_damaged_one_is_named(tmp_path):
+    model, ids = build("llama"), prompt(100)
+    first = evaluate(model, ids, 8, keep=tmp_path)
+    with torch.no_grad():
+        model.model.layers[0].self_attn.v_proj.weight.mul_(3)
+    second = evaluate(model, ids, 8, keep=tmp_path)
+    assert first.dense_perplexity != second.dense_perplexity
+    assert second.kl == evaluate(model, ids, 8).kl
+    for path in tmp_path.glob("*.dense-cache.pt"):
+        path.write_bytes(path.read_bytes()[:1000])
+    with pytest.raises(ValueError, match=r"dense-cache\.pt is damaged"):
+        evaluate(model, ids, 8, keep=tmp_path)
+
+
 @pytest.mark.parametrize("name", ["keys", "needles"])
 @pytest.mark.parametrize("streamed", [False, True])
 def test_feeding_the_answer_finds_what_greedy_decoding_does(name, streamed):
@@ -100,51 +133,75 @@ def test_feeding_the_answer_finds_what_greedy_decoding_does(name, streamed):
     cache = StreamingCache(model, budget=256) if streamed else transformers.DynamicCache()
     feeder = Feeder(model, cache)
     feeder(prompt(600)[0].tolist())
-    items, talk = [], feeder.fork()
-    for wrong_at in (None, 0, None, 19):
-        question, answer = prompt(24)[0].tolist(), []
+    items, probabilities, talk = [], [], feeder.fork()
+    for wrong_at in (None, 0, None, 4):
+        question, answer, probability = prompt(24)[0].tolist(), [], 1.0
         talk = feeder.fork() if name == "needles" else talk
-        last = talk.read(question, 1 if name == "needles" else 24)
-        for place in range(20):
+        last = talk.read(question, 1)[0]
+        for place in range(5):
             answer.append(int(last.argmin() if place == wrong_at else last.argmax()))
-            last = talk(answer[-1:])
-        items.append(Item(question, answer))
-    guess = asking.guess_in_turn if streamed else asking.guess_at_once
-    assert asking.ask(feeder, {name: items}, guess, silent) == {name: [True, False, True, False]}
+            probability *= float(last.softmax(-1)[answer[-1]])
+            last = talk(answer[-1:])[0]
+        items.append(Item(question, answer, 0))
+        probabilities.append(probability)
+    scores = asking.ask(feeder, {name: items}, 16)[name]
+    asked = outcomes(items, scores, scores)
+    assert [one.found for one in asked] == [True, False, True, False]
+    assert [one.probability for one in asked] == pytest.approx(probabilities, rel=1e-3, abs=0)
     assert cache.get_seq_length() == 600
+
+
+def test_recall_is_paired_and_goes_by_depth():
+    """Dense attention's probabilities vary widely, and ours are always a tenth lower."""
+    right = torch.linspace(0.205, 0.905, 64)
+    items = [Item([0], [0], depth / 128) for depth in range(64)]
+    ours, dense = (torch.stack([p, 1 - p], 1).log() for p in (right - 0.1, right))
+    score = task_score(outcomes(items, ours, dense))
+    recall = score.recall
+    assert (recall.found, recall.dense_found) == ((right > 0.6).sum(), (right > 0.5).sum())
+    assert recall.intervals["probability_change"] == pytest.approx((-0.1, -0.1), abs=1e-5)
+    low, high = recall.intervals["found_change"]
+    assert low < (recall.found - recall.dense_found) / 64 < high < 0
+    assert recall.kl == pytest.approx(float((dense.exp() * (dense - ours)).sum(1).mean()))
+    assert [part and part.items for part in score.by_depth] == [32, 32, None, None]
+    assert score.by_depth[0].dense_probability == pytest.approx(float(right[:32].mean()))
 
 
 def test_every_answer_follows_from_the_planted_text():
     tokenizer, names = byte_tokenizer(), [*TASKS, "needles"]
-    filler = torch.randint(97, 123, (9000,)).to(torch.uint8).numpy().tobytes().decode()
-    tokens, tasks = plant(tokenizer.encode(filler), tokenizer, names, 5)
+    filler = torch.randint(97, 123, (30000,)).to(torch.uint8).numpy().tobytes().decode()
+    tokens, tasks = plant(tokenizer.encode(filler), tokenizer, names, 5, 128)
     text = tokenizer.decode(tokens)
     asked = {
-        name: [[tokenizer.decode(part) for part in item] for item in items]
+        name: [
+            (tokenizer.decode(question).splitlines()[-1], tokenizer.decode(answer), depth)
+            for question, answer, depth in items
+        ]
         for name, items in tasks.items()
     }
-    assert len(text) == 9000 and [len(tasks[name]) for name in names] == [16, 8, 8, 16, 16, 12]
+    assert len(text) == 30000 and [len(tasks[name]) for name in names] == [128, 32, 32, 32, 64, 12]
 
-    def following(question):
-        opening = question.splitlines()[-1].removeprefix("Answer: ").replace("The vote", "A vote")
-        return re.findall(rf"{opening}( \w+)", text)
+    def following(opening):
+        return re.findall(rf"\n{opening}( \w+)", text)
 
-    for question, answer in asked["keys"] + asked["needles"]:
-        assert following(question) == [answer]
-    for question, answer in asked["values"]:
-        values = following(question.split("Answer: ")[1].split(" crate")[0] + " crate")
-        assert values == [*re.findall(r" \d+", question), answer]
-    for question, answer in asked["counting"]:
-        assert (following(question).count(answer), len(following(question))) == (3, 4)
-    for question, answer in asked["chain"]:
-        link = question.split("Answer: ")[1] + answer.split(" =")[0]
-        assert text.index(f"\n{answer.strip()}\n") < text.index(f"\n{link}\n")
-    assert all(question[-12:] + answer in text for question, answer in asked["copying"])
-    depths = [text.index(question) for question, _ in asked["needles"]]
-    assert depths == sorted(depths) and depths[0] < 900 and depths[-1] > 8100
+    for opening, answer, depth in asked["keys"] + asked["needles"]:
+        assert following(opening) == [answer]
+        assert text.index(f"\n{opening}") == round(depth * 30000)
+    for opening, answer, _ in asked["values"]:
+        assert following(opening)[2:] == [answer]
+    for opening, answer, _ in asked["counting"]:
+        assert (following(opening).count(answer), len(following(opening))) == (5, 6)
+    for opening, answer, _ in asked["chain"]:
+        link, source = (opening + answer).splitlines()
+        assert text.index(f"\n{source}.\n") < text.index(f"\n{link}\n")
+    assert all(cue + answer in text for cue, answer, _ in asked["copying"])
+    depths = [depth for _, _, depth in asked["needles"]]
+    assert depths == sorted(depths) and depths[0] < 0.1 and depths[-1] > 0.9
     assert asking.room(tasks) <= asking.ROOM
-    assert plant(tokenizer.encode(filler), tokenizer, names, 5) == (tokens, tasks)
-    assert plant(tokenizer.encode(filler), tokenizer, names, 6)[0] != tokens
+    assert plant(tokenizer.encode(filler), tokenizer, names, 5, 128) == (tokens, tasks)
+    assert plant(tokenizer.encode(filler), tokenizer, names, 6, 128)[0] != tokens
+    fitted = (plant([97] * length, tokenizer, ["keys"], 5)[1] for length in (1000, 8000, 16000))
+    assert [len(own["keys"]) for own in fitted] == [16, 32, 64]
 
 
 def test_intervals_cover_the_truth_and_allow_for_runs():
@@ -171,6 +228,7 @@ def test_intervals_cover_the_truth_and_allow_for_runs():
         ([5] * 300, {"tasks": "all"}, "tokenizer="),
         ([5] * 300, {"tasks": ["sums"]}, "counting"),
         ([5] * 300, {"tasks": "keys", "tokenizer": byte_tokenizer()}, "longer context"),
+        ([5] * 300, {"items": 500}, "at most 128"),
         ([5] * 300, {"budgets": 1}, "unknown option"),
     ],
 )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..._measure.shapes import SHAPES
-from ..._measure.tasks import TASKS
+from ..._measure.tasks import LEAST_ITEMS, MOST_ITEMS, TASKS
 from .common import add_cache, add_device, add_encoding, add_model, add_plot, add_size
 from .running import seed
 
@@ -60,7 +60,12 @@ def evaluate(parser: Any) -> None:
     add_size(parser, "--tokens", 256, "tokens scored after them")
     parser.add_argument("--needles", action="store_true", help="also hide 12 facts and ask each")
     parser.add_argument("--tasks", help=f"also plant and ask some of {', '.join(TASKS)}, or all")
+    items = "questions for keys; the other tasks get a half or a quarter (default 64, if they fit)"
+    add_size(parser, "--items", None, items, least=LEAST_ITEMS, most=MOST_ITEMS)
     parser.add_argument("--seed", type=seed, default=0, metavar="N", help="of the planted facts")
+    parser.add_argument(
+        "--keep", metavar="FOLDER", help="keep prefills and dense results here, for later runs"
+    )
     parser.add_argument(
         "--no-split",
         action="store_true",
