@@ -29,6 +29,7 @@ class Tiles:
     raw: Tensor  # input dtype [H, 2, n, width]: the FIRST cells, then all after the `skipped` ones
     skipped: int
     visible: Tensor | None  # uint8 [H or 1, tiles, > cells, queries]: the caller's own selection
+    boosts: Tensor | None = None  # float32 [H, tiles, pages]: log2 of the times that a page counts
 
     @property
     def pages(self) -> int:

@@ -15,8 +15,8 @@ from .cells import CODECS, Rows, as_bytes, digest_address, load_queries, page_ad
 from .codec import decode_key, decode_raw, decode_value
 from .compile import helper, inline, threaded_kernel
 from .panels import multiply, pair_columns, pair_rows, pairs_for, take_task
-from .simd import LANES, larger, load, multiply_add, prefetch, store
-from .vector_math import LOWEST, Array, aligned_zeros, capped, exp2
+from .simd import LANES, larger, load, prefetch, store
+from .vector_math import LOWEST, Array, aligned_zeros, capped, exp2, zeros
 
 _BLOCK = 64  # cells: their keys, a panel of queries and its logits fill a first-level cache
 _NO_SINKS, _CAUSAL = np.empty(0, np.float32), np.empty((0, 0, 0, 0), np.uint8)
@@ -26,6 +26,7 @@ class _Call(NamedTuple):
     table: Array
     bounds: Array
     chosen: Array
+    boosts: Array
     visible: Array
     raw: Array  # bytes
     sinks: Array
@@ -50,6 +51,7 @@ class _Softmax(NamedTuple):
     keys: Array  # [_BLOCK, width]
     values: Array  # [_BLOCK, width]
     cells: Array  # int64 [_BLOCK]: ascending
+    boosts: Array  # [_BLOCK]: what is added to each cell's logits
     logits: Array  # [_BLOCK, PANEL]
     visible: Array  # [cells, queries]; empty for causal attention
     first_cell: np.int64
@@ -67,6 +69,7 @@ def attend_tiles(
         table=buffers.table.numpy(),
         bounds=tiles.bounds.numpy(),
         chosen=chosen.contiguous().numpy(),
+        boosts=(torch.zeros(chosen.shape) if tiles.boosts is None else tiles.boosts).numpy(),
         visible=_CAUSAL if tiles.visible is None else tiles.visible.numpy(),
         raw=as_bytes(tiles.raw),
         sinks=_NO_SINKS if query.sinks is None else (query.sinks.float() * LOG2_E).numpy(),
@@ -120,6 +123,7 @@ def _begin(layout: Layout, call: _Call, q: Rows, head: int, tile: int) -> _Softm
         aligned_zeros((_BLOCK, width)),
         aligned_zeros((_BLOCK, width)),
         np.empty(_BLOCK, np.int64),
+        np.zeros(_BLOCK, np.float32),
         aligned_zeros((_BLOCK, PANEL)),
         visible,
         call.first_cell + start,
@@ -159,7 +163,7 @@ def _add_cells(layout: Layout, call: _Call, softmax: _Softmax, head: int, tile: 
             if _is_seen(softmax.visible, cell):
                 decode_key(layout, address, within, digest, softmax.keys, filled)
                 decode_value(layout, address, within, softmax.values, filled)
-                softmax.cells[filled] = cell
+                softmax.cells[filled], softmax.boosts[filled] = cell, call.boosts[head, tile, page]
                 filled = filled + 1 if filled + 1 < _BLOCK else _add_block(call, softmax, _BLOCK)
     filled = _add_raw(call, softmax, head, FIRST + stored * layout.page, end, filled)
     if filled:
@@ -174,7 +178,7 @@ def _add_raw(call: _Call, softmax: _Softmax, head: int, start: int, end: int, fi
             key, value = call.raw[head, 0, index], call.raw[head, 1, index]
             decode_raw(call.raw_codec, np.int64(key.ctypes.data), softmax.keys, filled)
             decode_raw(call.raw_codec, np.int64(value.ctypes.data), softmax.values, filled)
-            softmax.cells[filled] = cell
+            softmax.cells[filled], softmax.boosts[filled] = cell, 0
             filled = filled + 1 if filled + 1 < _BLOCK else _add_block(call, softmax, _BLOCK)
     return filled
 
@@ -200,7 +204,7 @@ def _add_block(call: _Call, softmax: _Softmax, count: int) -> int:
         if causal and softmax.cells[0] > softmax.first_cell + positions[-1]:
             continue
         multiply(logits, keys, (width, 1), softmax.q[panel], width, call.paired, True)
-        _scale(logits, call.scale, call.softcap, softmax.masses[panel])
+        _scale(logits, call.scale, call.softcap, softmax.boosts)
         if count < _BLOCK or not causal or softmax.cells[-1] > softmax.first_cell + positions[0]:
             _hide(softmax, positions, count)
         _weigh(logits, softmax.peaks[panel], softmax.masses[panel], softmax.sums[panel])
@@ -211,14 +215,12 @@ def _add_block(call: _Call, softmax: _Softmax, count: int) -> int:
 
 
 @inline
-def _scale(logits: Array, scale: float, softcap: float, masses: Array) -> None:
+def _scale(logits: Array, scale: float, softcap: float, boosts: Array) -> None:
     for lane in range(0, PANEL, LANES):
-        mass = load(masses, lane)
         for cell in range(_BLOCK):
             logit = load(logits, (cell, lane)) * scale
-            mass = multiply_add(logit, 0, mass)  # a NaN must reach the output
-            store(logits, (cell, lane), capped(logit, softcap))
-        store(masses, lane, mass)
+            # The first term keeps a NaN, and makes one of an infinity.
+            store(logits, (cell, lane), logit * 0 + capped(logit, softcap) + boosts[cell])
 
 
 @inline
@@ -246,9 +248,10 @@ def _weigh(logits: Array, peaks: Array, masses: Array, sums: Array) -> None:
         shrink = exp2(before - peak)
         mass = load(masses, lane) * shrink
         for cell in range(_BLOCK):
-            weight = exp2(load(logits, (cell, lane)) - peak)
+            logit = load(logits, (cell, lane))
+            weight = exp2(logit - peak)
             store(logits, (cell, lane), weight)
-            mass = mass + weight
+            mass = mass + weight + larger(zeros(), logit - peak)  # 0, or its NaN
         for channel in range(len(sums)):
             store(sums, (channel, lane), load(sums, (channel, lane)) * shrink)
         store(peaks, lane, peak)

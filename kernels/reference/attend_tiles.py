@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..buffers import Query, StoreBuffers
-from ..layout import FIRST
+from ..layout import FIRST, LOG2_E
 from ..tiles import Span, Tiles
 from .cells import capped
 from .codec import cast, decode_pages
@@ -30,11 +30,16 @@ def attend_tiles(
             peak = mass + torch.finfo(torch.float32).min
             if query.sinks is not None:
                 peak, mass = mass + query.sinks.view(heads, -1, 1, 1)[head], mass + 1
+            boosts = q.new_zeros(span.cells)
+            if tiles.boosts is not None:
+                paged = tiles.boosts[head, tile, : span.pages].repeat_interleave(layout.page)
+                boosts[FIRST : FIRST + len(paged)] = paged / LOG2_E
             for cells, (k, v) in _blocks(store, tiles, span, head, chosen[head, tile]):
                 seen = cells <= own[:, None]
                 if tiles.visible is not None:
                     seen = tiles.visible[head % len(tiles.visible), tile, cells, : len(own)].T > 0
-                logits = capped(q @ k.T, query.softcap).masked_fill(~seen, -torch.inf)
+                logits = capped(q @ k.T, query.softcap) + boosts[cells]
+                logits = logits.masked_fill(~seen, -torch.inf)
                 higher = torch.maximum(peak, logits.amax(-1, keepdim=True))
                 weights, shrink, peak = (logits - higher).exp(), (peak - higher).exp(), higher
                 sums = sums * shrink + weights @ v

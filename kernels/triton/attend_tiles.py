@@ -61,7 +61,18 @@ def attend_tiles(
         listed = (~flags).to(torch.uint8).argsort(stable=True).int()  # the chosen first, ascending
         grid = -(-size * shape.page // STAGED_CELLS.value), heads
         _stage[grid](table, wanted, staged, first, size, piece, shape, width, **tuning(4, 255))
-        pieces = staged, listed, flags.sum(2, dtype=torch.int32), first, size, piece
+        boosts = torch.zeros_like(flags, dtype=torch.float32)
+        if tiles.boosts is not None:
+            boosts = tiles.boosts[..., first : first + piece]
+        pieces = (
+            staged,
+            listed,
+            boosts.contiguous(),
+            flags.sum(2, dtype=torch.int32),
+            first,
+            size,
+            piece,
+        )
         _attend_pages[(blocks, count, heads)](*shared, *pieces, **constants)
     raw = tiles.raw, tiles.raw.shape[2], tiles.skipped, tiles.first_cell
     _attend_tiles[(blocks, count, heads)](*shared, *raw, query.sinks, out, **constants)
@@ -107,6 +118,7 @@ def _attend_pages(
     softcap: float,
     staged: tl.tensor,
     listed: tl.tensor,
+    boosts: tl.tensor,
     counts: tl.tensor,
     first: int,
     size: int,
@@ -141,8 +153,10 @@ def _attend_pages(
         if visible is not None:
             cell = FIRST + (first + page) * L.page + within
             seen = _marked(visible, visible_strides, cell, position, seen & real[:, None])
-        keys = tl.load(rows, inside, 0.0)
-        weights, shrink, peak, mass = weigh(queries, keys, seen, peak, mass, scale, softcap, CAPPED)
+        keys, boost = tl.load(rows, inside, 0.0), tl.load(boosts + task * size + page, valid, 0.0)
+        weights, shrink, peak, mass = weigh(
+            queries, keys, seen, peak, mass, scale, softcap, CAPPED, boost
+        )
         values = tl.load(rows + L.width, inside, 0.0)
         sums = tl.dot(weights, values, sums * shrink, input_precision="ieee")
         start += CELLS

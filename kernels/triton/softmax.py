@@ -16,10 +16,15 @@ def weigh(
     scale: float,
     softcap: float,
     CAPPED: tl.constexpr,
+    boosts: tl.tensor = None,
 ) -> tl.tuple:
-    """One step: the weights of [queries, keys] where `seen`, and what shrinks the earlier sums."""
+    """One step: the weights of [queries, keys] where `seen`, and what shrinks the earlier sums.
+    `boosts` [keys] is log2 of the times that each cell counts."""
     logits = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
-    logits = tl.where(seen, capped(logits, softcap, CAPPED), float("-inf"))
+    logits = capped(logits, softcap, CAPPED)
+    if boosts is not None:
+        logits += boosts[None, :]
+    logits = tl.where(seen, logits, float("-inf"))
     higher = tl.maximum(peak, tl.max(logits, 1))
     weights, shrink = tl.exp2(logits - higher[:, None]), tl.exp2(peak - higher)
     return weights.to(keys.dtype), shrink[:, None], higher, mass * shrink + tl.sum(weights, 1)

@@ -38,6 +38,7 @@ def test_each_kernel_of_a_prefill(backend, format, monkeypatch):
 
     def attend_tiles(store, query, tiles, chosen, out):
         chosen = chosen & (torch.rand(chosen.shape, device=chosen.device) < 0.4)
+        tiles.boosts = 4 * torch.rand(chosen.shape, device=chosen.device)
         own, expected = (
             slice(tiles.spans[0].start, tiles.spans[-1].end),
             out.fill_(torch.nan).clone(),

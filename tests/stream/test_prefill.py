@@ -118,7 +118,23 @@ def test_prefill_stays_out_of_the_counters_and_the_trace(tmp_path):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_nan_reaches_the_output(backend):
-    q, k, v = random_qkv(60, heads=1, backend=backend)
-    k[:, :, 10, 0] = torch.nan
-    assert KVStream(1, 32, backend=backend)(q, k, v)[:, :, 10:].isnan().all()
+@pytest.mark.parametrize("faulty", ["key", "value"])
+@pytest.mark.parametrize(
+    ("past", "tokens", "prefill"),
+    [
+        (0, 60, "sparse"),
+        (0, 60, "dense"),
+        (350, 60, "sparse"),
+        (350, 60, "dense"),
+        (350, 3, "sparse"),
+    ],
+)
+def test_a_nan_or_infinity_reaches_later_outputs_and_no_earlier_one(
+    backend, faulty, past, tokens, prefill
+):
+    q, k, v = qkv = random_qkv(past + tokens, members=1, backend=backend)
+    q[..., 0], at = q[..., 0].abs(), tokens // 2
+    (k if faulty == "key" else v)[0, :, past + at, 0] = q.new_tensor([torch.nan, torch.inf])
+    out = decode(filled(qkv, past, budget=256, prefill=prefill, backend=backend), qkv, tokens)
+    assert out[:, :, :at].isfinite().all()
+    assert not out[:, :, at:].isfinite().all(-1).any()

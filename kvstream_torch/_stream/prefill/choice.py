@@ -8,7 +8,7 @@ from ..._base.options import Options
 from ...kernels.buffers import Query
 from ...kernels.layout import FIRST, LOG2_E, round_up
 from ...kernels.reference.cells import capped
-from ...kernels.rule import THRESHOLD_PAGES
+from ...kernels.rule import THRESHOLD_PAGES, draw
 from ...kernels.tiles import PANEL, TILE, Tiles
 from ..store import Store
 
@@ -16,6 +16,8 @@ _SAMPLE_EVERY = 8  # positions, for each query head
 # Budgets that a tile may take, and the part of the threshold that its pages need. They serve many
 # queries, and a page that only some of those need has a small mean share.
 _BODY, _ENDING = (2, 1 / 2), (4, 1 / 16)
+_SAMPLED_BODY, _SAMPLED_ENDING = (2, 1), (4, 1 / 4)  # the sample adds pages below the threshold
+_MAX_FACTOR = 32.0  # less than decoding's: a page that no sample saw may matter to another query
 _LEAST_BUDGETS = 1 / 8
 # Between two samples, a head that copies moves on to the next page. So a page weighs at least this
 # share of its neighbours.
@@ -37,15 +39,27 @@ def choose_pages(
     nearby = max_pool1d(weights.nan_to_num_(0), 2 * reach + 1, 1, reach)
     weights = torch.maximum(weights, _NEIGHBOUR * nearby).masked_fill_(~exists, -1)
 
+    rule = options.rule(store.layout)
+    most, part = _ENDING if ending else _BODY
+    if rule.sample:
+        most, part = _SAMPLED_ENDING if ending else _SAMPLED_BODY
+    pages = tiles.bounds[:, 2, None].clamp(min=THRESHOLD_PAGES)
+    floors = part * rule.threshold * (THRESHOLD_PAGES / pages)
+    ranks = weights
+    if rule.sample:
+        numbers = (torch.arange(n, device=store.device) for n in (tiles.pages, heads))
+        ranks = weights / draw(next(numbers), next(numbers)[:, None, None])
+
     def heaviest(budgets: float) -> Tensor:
         count = min(max(int(budgets * budget) // page, 1), tiles.pages)
-        top = weights.topk(count, sorted=False).indices
+        top = ranks.topk(count, sorted=False).indices
         return torch.zeros_like(weights, dtype=torch.bool).scatter_(2, top, True)
 
-    most, part = _ENDING if ending else _BODY
-    threshold = part * options.rule(store.layout).threshold
-    floors = threshold * (THRESHOLD_PAGES / tiles.bounds[:, 2, None].clamp(min=THRESHOLD_PAGES))
-    return (heaviest(_LEAST_BUDGETS) | heaviest(most) & (weights >= floors)) & exists
+    chosen = (heaviest(_LEAST_BUDGETS) | heaviest(most) & (ranks >= floors)) & exists
+    if rule.sample:
+        cut = ranks.masked_fill(chosen, 0).amax(2, keepdim=True)  # the best rank that was left out
+        tiles.boosts = (cut / weights.clamp(min=1e-30)).clamp(1, _MAX_FACTOR).log2()
+    return chosen
 
 
 def _samples(query: Query, tiles: Tiles, width: int) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ...kernels.buffers import Query
 from ..store import Store
+from .nonfinite import move_faults_to_keys
 
 _EXPANDED_BYTES = 2**26  # the most of a past that is ever held unquantised
 
@@ -24,11 +25,12 @@ def attend(
     store: Store, row: int, past: int, query: Query, kv: tuple[Tensor, Tensor], out: Tensor
 ) -> None:
     k, v = kv
+    whole = k.new_empty(len(k), 2, past + k.shape[1], k.shape[2])
     if past:
-        whole = k.new_empty(len(k), 2, past + k.shape[1], k.shape[2])
         store.read(row, 0, whole[:, :, :past])
-        whole[:, 0, past:], whole[:, 1, past:] = k, v
-        k, v = whole.unbind(1)
+    whole[:, 0, past:], whole[:, 1, past:] = k, v
+    k, v = whole.unbind(1)
+    move_faults_to_keys(k[:, past:], v[:, past:])
     q = query.q[0].unflatten(0, (len(k), -1))  # [H, G, queries, head_dim]
     out.copy_(_causal(query.scale, q, k, v).flatten(0, 1).transpose(0, 1))
 
@@ -36,7 +38,7 @@ def attend(
 def _causal(scale: float, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     past = k.shape[1] - q.shape[2]
     # The fused kernels want unit strides along head_dim, or torch builds the whole score matrix.
-    q, k, v = (part if part.stride(-1) == 1 else part.contiguous() for part in (q, k, v))
+    q = q if q.stride(-1) == 1 else q.contiguous()
     k, v = (part[:, None].expand(-1, q.shape[1], -1, -1) for part in (k, v))
     if not past:
         return scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)

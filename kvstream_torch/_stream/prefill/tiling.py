@@ -9,6 +9,7 @@ from torch import Tensor
 from ...kernels.layout import FIRST, first_recent, sealed_groups
 from ...kernels.tiles import TILE, Span, Tiles
 from ..store import Store
+from .nonfinite import move_faults_to_keys
 
 _MOST_TILES = 64  # in a batch: enough to fill a GPU, and to share each page that crosses the bus
 _MOST_WEIGHTS = 2**22  # in a batch: one for each KV head, tile and page
@@ -72,4 +73,5 @@ class Tiling:
             if part.shape[2]:
                 self.store.read(self.row, start, part)
         parts[2][:, 0], parts[2][:, 1] = k, v
+        move_faults_to_keys(*raw.unbind(1))
         return raw
