@@ -149,7 +149,7 @@ def _scaled(x: tl.tensor, CODEC: tl.constexpr) -> tl.tuple:
 def is_swamped(keys: tl.tensor, deviation: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
     """Whether a block of keys must be levelled."""
     LIMIT: tl.constexpr = LEVEL_INT8_ABOVE if CODEC == INT8 else LEVEL_FP8_ABOVE
-    swamped = tl.max(tl.abs(keys), 1, keep_dims=True) > LIMIT * deviation
+    swamped = tl.max(tl.abs(keys), 1, keep_dims=True) > deviation * LIMIT
     return tl.sum(tl.where(deviation > MIN_DEVIATION, tl.where(swamped, 1, -1), 0)) > 0
 
 
