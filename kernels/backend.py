@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .buffers import PoolBuffers, Query, Selection, StoreBuffers
+from .buffers import PoolBuffers, PositionBuffers, Query, Selection, Step, StoreBuffers
 from .tiles import Tiles
 
 
@@ -16,11 +16,12 @@ from .tiles import Tiles
 class Kernels:
     """Each is the function of that name in `<backend>/<name>.py`, documented in `reference`."""
 
-    append: Callable[[StoreBuffers, Tensor, Tensor, Tensor | None], None]
+    advance: Callable[[PositionBuffers, Tensor | None, Step], None]
+    append: Callable[[StoreBuffers, Step, Tensor, Tensor], None]
     seal: Callable[[StoreBuffers, int, int, Tensor], None]
     sketch: Callable[[StoreBuffers, int, int, int], None]
     scan: Callable[[StoreBuffers, Query, Selection], None]
-    mark: Callable[[StoreBuffers, Tensor, Tensor], None]
+    mark: Callable[[PositionBuffers, Tensor, Tensor], None]
     select: Callable[[StoreBuffers, Selection], None]
     resolve: Callable[[PoolBuffers, Selection], None]
     fetch: Callable[[StoreBuffers, PoolBuffers, Selection], None]

@@ -1,9 +1,12 @@
 """The tensors that kernels work on, the same for every backend.
 
-B sequences, H KV heads, G query heads for each, T queries. All are contiguous and on the device,
-unless a comment says otherwise.
+A layer has R rows, each the place of one sequence. A step serves B of them, its entries, with T
+queries each. What lasts is indexed by row, and a step's inputs and scratch by entry. There are H KV
+heads, and G query heads for each. All tensors are contiguous and on the device, unless a comment
+says otherwise.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -44,13 +47,30 @@ class SealedGroup(Protocol):
 @dataclass(eq=False)
 class StoreBuffers(Buffers):
     layout: Layout
-    window: Tensor  # input dtype [B, H, 2, WINDOW, width]: raw keys and values
-    lengths: Tensor  # int32 [B, H]: positions so far; a copy for each program that advances it
-    counts: Tensor  # int32 [B, > capacity]: cells before each position, so padding adds none
-    table: Tensor  # int64 [B, groups, 2]: addresses of each group's pages and digest
-    groups: list[list[SealedGroup]]  # what `table` points at
-    faults: Tensor  # int32 [B, H]
-    capacity: int  # positions for which there is room
+    window: Tensor  # input dtype [R, H, 2, WINDOW, width]: raw keys and values
+    table: Tensor  # int64 [R, groups, 2]: addresses of each group's pages and digest
+    groups: Sequence[Sequence[SealedGroup]]  # what `table` points at
+
+
+@dataclass(eq=False)
+class Step(Buffers):
+    """Which rows a step serves, and how long they are. Kernels learn a length nowhere else.
+
+    An entry is its row's number, the row's cells before the step, and its cells after each of the
+    T tokens. A token that adds no cell is absent, and an entry of zeros does nothing.
+    """
+
+    entries: Tensor  # int32 [B, 2 + T]
+
+
+@dataclass(eq=False)
+class PositionBuffers(Buffers):
+    """Where the padding is, in rows of equal length whose masks the host does not read."""
+
+    lengths: Tensor  # int32 [R]: positions so far; a copy for each program that advances it
+    counts: Tensor  # int32 [R, > capacity]: cells before each position, so padding adds none
+    limit: Tensor  # int32 [1]: the capacity, which a captured graph must not take as a constant
+    faults: Tensor  # int32 [R, H]
 
 
 @dataclass(eq=False)
@@ -65,8 +85,8 @@ class Query:
 class Past(Buffers):
     """What select remembers from one call to the next."""
 
-    history: Tensor  # int64 [B, H, pages]: bit n % 64, chosen by the query that saw n cells
-    coverage: Tensor  # int64 [B, H, 2]: running sums of estimated share (in 2^-20) and of queries
+    history: Tensor  # int64 [R, H, pages]: bit n % 64, chosen by the query that saw n cells
+    coverage: Tensor  # int64 [R, H, 2]: running sums of estimated share (in 2^-20) and of queries
 
 
 @dataclass(eq=False)
@@ -121,6 +141,7 @@ class Selection(Buffers):
     """What the kernels of one step hand on, in order. It is valid until the stream's next call."""
 
     rule: Rule
+    step: Step
     past: Past
     estimate: Estimate
     ranking: Ranking
@@ -134,12 +155,12 @@ class Selection(Buffers):
 class PoolBuffers(Buffers):
     policy: int
     growth: float  # lrfu: the gain's factor per call
-    data: Tensor  # uint8 [B, H, slots, page_bytes]
-    slot_of: Tensor  # int32 [B, H, pages]; -1 when not resident
-    page_in: Tensor  # int32 [B, H, slots]; -1 when empty
-    used: Tensor  # int64 [B, H, slots]. clock: the reference bit; else the last use's lookup
-    cursor: Tensor  # int64 [B, H]. clock: the hand; else the number of the next lookup
-    scores: Tensor  # float32 [B, H, pages]; clock has [B, H, 0]
-    gain: Tensor  # float32 [B, H]: what an lrfu hit adds
-    counters: Tensor  # int64 [B, H, 3]: lookups, misses, overflows
-    ranks: Tensor  # int64 [B, H, 3, slots]: scratch
+    data: Tensor  # uint8 [R, H, slots, page_bytes]
+    slot_of: Tensor  # int32 [R, H, pages]; -1 when not resident
+    page_in: Tensor  # int32 [R, H, slots]; -1 when empty
+    used: Tensor  # int64 [R, H, slots]. clock: the reference bit; else the last use's lookup
+    cursor: Tensor  # int64 [R, H]. clock: the hand; else the number of the next lookup
+    scores: Tensor  # float32 [R, H, pages]; clock has [R, H, 0]
+    gain: Tensor  # float32 [R, H]: what an lrfu hit adds
+    counters: Tensor  # int64 [R, H, 3]: lookups, misses, overflows
+    ranks: Tensor  # int64 [R, H, 3, slots]: scratch

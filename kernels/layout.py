@@ -43,7 +43,7 @@ FP8_MAX = 448.0
 MIN_DEVIATION = 2.0**-14  # the smallest normal fp16; keeps a constant channel divisible
 LOG2_E = 1.4426950408889634  # kernels keep logits in base 2
 
-# What a kernel refused to do, left in StoreBuffers.faults for the next synchronisation.
+# What a kernel refused to do, left in PositionBuffers.faults for the next synchronisation.
 FULL, BAD_INDEX = 1, 2
 
 

@@ -16,12 +16,14 @@ from .cells import (
     Cells,
     Rows,
     as_array,
+    cells_after,
     cells_of,
     digest_address,
     load_queries,
     page_address,
     queries_of,
     query_cells,
+    row_of,
     sealed_groups,
     viewing,
     window_address,
@@ -87,7 +89,8 @@ def attend(
     pages = _Pages(chosen, counts, visible, *slots_of(pool))
     sinks = _NO_SINKS if query.sinks is None else (query.sinks.float() * LOG2_E).numpy()
     results = partials, out.data_ptr(), CODECS[out.dtype]
-    _attend(buffers.layout, cells_of(buffers), pages, *queries_of(query), sinks, *results)
+    cells = cells_of(buffers, selection.step)
+    _attend(buffers.layout, cells, pages, *queries_of(query), sinks, *results)
 
 
 @threaded_kernel
@@ -140,31 +143,32 @@ def _attend_share(
     for count in pages.chosen_counts.flat:
         tasks += _page_splits(layout, count, partials) + 1
     start, end = tasks * thread // threads, tasks * (thread + 1) // threads
-    for row, head, token in np.ndindex(batch, heads, tokens):
-        count = pages.chosen_counts[row, head, token]
+    for entry, head, token in np.ndindex(batch, heads, tokens):
+        count = pages.chosen_counts[entry, head, token]
         splits = _page_splits(layout, count, partials)
         if start <= splits and end > 0:
-            source = _source(layout, cells.table, pages, row, head, token, addresses)
+            source = _source(layout, cells, pages, entry, head, token, addresses)
             shape = members, layout.head_dim
-            load_queries(q, scale, row, head * members, token, shape, softmax.q)
+            load_queries(q, scale, entry, head * members, token, shape, softmax.q)
             for split in range(max(start, 0), min(end, splits + 1)):
                 restart(softmax)
                 if split == 0:
-                    _add_window(cells, source, token, tokens, softcap, tile, softmax)
+                    _add_window(cells, source, entry, token, softcap, tile, softmax)
                 else:
                     share = count * (split - 1) // splits, count * split // splits
                     _add_pages(layout, cells.table, source, share, softcap, tile, softmax)
-                write_partials(softmax, partials[row, head, token, split])
+                write_partials(softmax, partials[entry, head, token, split])
         start, end = start - splits - 1, end - splits - 1
 
 
 @helper
 def _source(
-    layout: Layout, table: Array, pages: _Pages, row: int, head: int, token: int, addresses: Array
+    layout: Layout, cells: Cells, pages: _Pages, entry: int, head: int, token: int, addresses: Array
 ) -> _Source:
     """A page's address is that of its slot, or else its own in RAM."""
     keep_loops_rolled()
-    numbers = pages.chosen[row, head, token, : pages.chosen_counts[row, head, token]]
+    row, table = row_of(cells, entry), cells.table
+    numbers = pages.chosen[entry, head, token, : pages.chosen_counts[entry, head, token]]
     slots, slot_of = np.int64(pages.data[row, head].ctypes.data), pages.slot_of[row, head]
     address = slots
     for index in range(len(numbers) + _AHEAD_CELLS):
@@ -175,7 +179,7 @@ def _source(
         addresses[index] = address
     visible = memory(0, np.uint8)[:0]
     if pages.visible.size:
-        visible = pages.visible[row, head % pages.visible.shape[1], token]
+        visible = pages.visible[entry, head % pages.visible.shape[1], token]
     return _Source(numbers, addresses, visible, row, head)
 
 
@@ -183,18 +187,18 @@ def _source(
 def _add_window(
     cells: Cells,
     source: _Source,
+    entry: int,
     token: int,
-    tokens: int,
     softcap: float,
     tile: _Tile,
     softmax: Softmax,
 ) -> None:
     keep_loops_rolled()
     _, _, visible, row, head = source
-    end = query_cells(cells, row, token, tokens)
+    end = query_cells(cells, entry, token)
     groups, filled = sealed_groups(end), 0
     if end and visible.size:  # the caller may name any cell, even a later one
-        end = cells.counts[row, cells.lengths[row, 0]]
+        end = cells_after(cells, entry)
     for index in range(end - groups * GROUP):
         cell, codec = window_cell(index, groups), cells.window_codec
         if not visible.size or visible[cell]:
@@ -272,9 +276,9 @@ def _merge(
     batch, heads, tokens, _, members, _ = partials.shape
     width = layout.width
     sums = np.empty(width, np.float32)
-    for row, head, token, member in np.ndindex(batch, heads, tokens, members):
-        parts = partials[row, head, token]
-        splits = _page_splits(layout, counts[row, head, token], partials) + 1
+    for entry, head, token, member in np.ndindex(batch, heads, tokens, members):
+        parts = partials[entry, head, token]
+        splits = _page_splits(layout, counts[entry, head, token], partials) + 1
         peak = sink = sinks[head * members + member] if len(sinks) else LOWEST
         for split in range(splits):
             peak = max(peak, parts[split, member, width])
@@ -287,6 +291,6 @@ def _merge(
                 store(
                     sums, at, multiply_add(load(parts, (split, member, at)), share, load(sums, at))
                 )
-        first = (((row * tokens + token) * heads + head) * members + member) * layout.head_dim
+        first = (((entry * tokens + token) * heads + head) * members + member) * layout.head_dim
         for at in range(layout.head_dim):
             write_raw(codec, out, first + at, sums[at] / mass)

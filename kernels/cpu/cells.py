@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import layout as geometry
-from ..buffers import Buffers, Query, StoreBuffers
+from ..buffers import Buffers, Query, Step, StoreBuffers
 from ..layout import BF16, FIRST, FP16, FP32, LOG2_E, Layout
 from .compile import inline
 from .half import from_half
@@ -27,16 +27,15 @@ window_row = inline(geometry.window_row)
 class Cells(NamedTuple):
     window: Array  # bytes
     window_codec: int
-    lengths: Array
-    counts: Array
     table: Array
+    entries: Array  # the step's
 
 
 class Rows(NamedTuple):
     """One of a call's q, k and v: [B, heads, T, head_dim]."""
 
     address: int
-    row_stride: int  # in values; a parallel loop cannot take a nested tuple
+    entry_stride: int  # in values; a parallel loop cannot take a nested tuple
     head_stride: int
     token_stride: int
     channel_stride: int
@@ -72,10 +71,12 @@ def as_bytes(tensor: Tensor) -> Array:
     return tensor.view(torch.uint8).numpy()
 
 
-@viewing
-def cells_of(store: StoreBuffers) -> Cells:
-    arrays = (tensor.numpy() for tensor in (store.lengths, store.counts, store.table))
-    return Cells(as_bytes(store.window), CODECS[store.window.dtype], *arrays)
+entries_of = viewing(lambda step: step.entries.numpy())
+_stored = viewing(lambda s: (as_bytes(s.window), CODECS[s.window.dtype], s.table.numpy()))
+
+
+def cells_of(store: StoreBuffers, step: Step) -> Cells:
+    return Cells(*_stored(store), entries_of(step))
 
 
 def rows_of(tensor: Tensor) -> Rows:
@@ -89,18 +90,18 @@ def queries_of(query: Query) -> tuple[Rows, float, float]:
 
 
 @inline
-def row_address(rows: Rows, row: int, head: int, token: int) -> int:
-    offset = row * rows.row_stride + head * rows.head_stride + token * rows.token_stride
+def row_address(rows: Rows, entry: int, head: int, token: int) -> int:
+    offset = entry * rows.entry_stride + head * rows.head_stride + token * rows.token_stride
     return rows.address + offset * rows.value_bytes
 
 
 @inline
 def load_queries(
-    q: Rows, scale: float, row: int, first: int, token: int, shape: tuple[int, int], out: Array
+    q: Rows, scale: float, entry: int, first: int, token: int, shape: tuple[int, int], out: Array
 ) -> None:
     """Scales a KV head's queries, [heads, head_dim], into `out`, whose padding stays zero."""
     for head in range(shape[0]):
-        address = row_address(q, row, first + head, token)
+        address = row_address(q, entry, first + head, token)
         for channel in range(shape[1]):
             at = channel * q.channel_stride
             if q.codec == FP32:
@@ -113,11 +114,20 @@ def load_queries(
 
 
 @inline
-def query_cells(cells: Cells, row: int, token: int, tokens: int) -> int:
-    """Cells up to and including one of the last `tokens` positions; 0 if it is padding."""
-    position = cells.lengths[row, 0] - tokens + token
-    count = cells.counts[row, position + 1]
-    return count if count > cells.counts[row, position] else 0
+def row_of(cells: Cells, entry: int) -> int:
+    return np.int64(cells.entries[entry, 0])
+
+
+@inline
+def query_cells(cells: Cells, entry: int, token: int) -> int:
+    """Cells up to and including one of the step's tokens; 0 if it is absent."""
+    count = cells.entries[entry, token + 2]
+    return count if count > cells.entries[entry, token + 1] else 0
+
+
+@inline
+def cells_after(cells: Cells, entry: int) -> int:
+    return cells.entries[entry, -1]
 
 
 @inline

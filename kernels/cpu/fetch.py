@@ -3,7 +3,7 @@ from numba import prange
 
 from ..buffers import PoolBuffers, Selection, StoreBuffers
 from ..layout import Layout
-from .cells import cells_of, page_address, viewing
+from .cells import Cells, cells_of, page_address, row_of, viewing
 from .compile import helper, threaded_kernel
 from .simd import memory
 from .vector_math import Array
@@ -13,26 +13,28 @@ _misses_of = viewing(lambda misses: (misses.pages.numpy(), misses.counts.numpy()
 
 
 def fetch(store: StoreBuffers, pool: PoolBuffers, selection: Selection) -> None:
-    _fetch(store.layout, cells_of(store).table, *slots_of(pool), *_misses_of(selection.misses))
+    cells = cells_of(store, selection.step)
+    _fetch(store.layout, cells, *slots_of(pool), *_misses_of(selection.misses))
 
 
 @threaded_kernel
 def _fetch(
     threads: int,
     layout: Layout,
-    table: Array,
+    cells: Cells,
     data: Array,
     slot_of: Array,
     missed: Array,
     counts: Array,
 ) -> None:
     for thread in prange(threads):
-        for row in range(counts.shape[0]):
+        for entry in range(counts.shape[0]):
+            row = row_of(cells, entry)
             for head in range(counts.shape[1]):
-                for index in range(thread, counts[row, head], threads):
-                    page = missed[row, head, index]
+                for index in range(thread, counts[entry, head], threads):
+                    page = missed[entry, head, index]
                     if slot_of[row, head, page] >= 0:
-                        source = page_address(layout, table, row, head, page)
+                        source = page_address(layout, cells.table, row, head, page)
                         _copy(source, data[row, head, slot_of[row, head, page]])
 
 

@@ -5,7 +5,7 @@ from numba import prange
 
 from ..buffers import PoolBuffers, Selection
 from ..policy import CLOCK, FORECAST_KEEP, LOOKUPS, LRFU, MISSES, OVERFLOWS
-from .cells import arrays_of
+from .cells import arrays_of, entries_of
 from .compile import helper, threaded_kernel
 from .eviction import (
     empty_tree,
@@ -47,27 +47,42 @@ _pools_of, _call_of, _misses_of = map(arrays_of, (_Pools, _Call, _Misses))
 
 def resolve(pool: PoolBuffers, selection: Selection) -> None:
     call, misses = _call_of(selection.call), _misses_of(selection.misses)
-    _resolve(_pools_of(pool), call, misses, pool.policy, pool.growth)
+    entries = entries_of(selection.step)
+    _resolve(_pools_of(pool), entries, call, misses, pool.policy, pool.growth)
 
 
 @threaded_kernel
 def _resolve(
-    threads: int, pools: _Pools, call: _Call, misses: _Misses, policy: int, growth: float
+    threads: int,
+    pools: _Pools,
+    entries: Array,
+    call: _Call,
+    misses: _Misses,
+    policy: int,
+    growth: float,
 ) -> None:
-    for pool in prange(pools.cursor.size):
-        _resolve_pool(
-            pools, call, misses, policy, growth, divmod(np.int64(pool), pools.cursor.shape[1])
-        )
+    for thread in prange(threads):
+        for pool in range(np.int64(thread), call.counts.size, threads):
+            entry, head = divmod(pool, call.counts.shape[1])
+            at = np.int64(entries[entry, 0]), head
+            _resolve_pool(pools, call, misses, policy, growth, (entry, head), at)
 
 
 @helper
 def _resolve_pool(
-    pools: _Pools, call: _Call, misses: _Misses, policy: int, growth: float, at: tuple[int, int]
+    pools: _Pools,
+    call: _Call,
+    misses: _Misses,
+    policy: int,
+    growth: float,
+    asked: tuple[int, int],
+    at: tuple[int, int],
 ) -> None:
-    pages = call.pages[at][: call.counts[at]]
+    """`asked` is (entry, head), and `at` is (row, head)."""
+    pages = call.pages[asked][: call.counts[asked]]
     slot_of, page_in, used = pools.slot_of[at], pools.page_in[at], pools.used[at]
-    misses.counts[at] = list_misses(pages, slot_of, misses.pages[at])
-    missed, overflows = misses.pages[at][: misses.counts[at]], 0
+    misses.counts[asked] = list_misses(pages, slot_of, misses.pages[asked])
+    missed, overflows = misses.pages[asked][: misses.counts[asked]], 0
     if not len(pages):
         return
     if policy == CLOCK:
@@ -76,12 +91,12 @@ def _resolve_pool(
             pages, missed, slot_of, page_in, used, hand, 0
         )
     else:
-        scores, now = pools.scores[at][: call.sealed_counts[at]], pools.cursor[at]
+        scores, now = pools.scores[at][: call.sealed_counts[asked]], pools.cursor[at]
         if policy == LRFU:
             pools.gain[at] = grow_gain(pools.gain[at], growth, scores)
             reward_hits(pages, slot_of, scores, pools.gain[at])
         else:
-            nearness, keep = call.nearness[at], np.float32(FORECAST_KEEP)
+            nearness, keep = call.nearness[asked], np.float32(FORECAST_KEEP)
             for page in range(len(scores)):
                 scores[page] = floored(
                     scores[page] * keep + nearness[page] * (np.float32(1) - keep)

@@ -4,7 +4,7 @@ import numpy as np
 from numba import prange
 
 from ..buffers import Query, Selection, StoreBuffers
-from ..layout import MINMAX, Layout
+from ..layout import GROUP, MINMAX, Layout
 from .cells import (
     HEAD_BLOCK,
     Cells,
@@ -14,6 +14,7 @@ from .cells import (
     load_queries,
     queries_of,
     query_cells,
+    row_of,
     sealed_groups,
 )
 from .code_sums import STRETCH
@@ -36,12 +37,12 @@ from .window_mass import weigh_window
 
 def scan(buffers: StoreBuffers, query: Query, selection: Selection) -> None:
     rule, estimates = selection.rule, estimates_of(selection.estimate)
-    if buffers.capacity <= rule.budget:
+    if buffers.table.shape[1] * GROUP <= rule.budget:
         return
     if selection.estimate.shortlist.shape[3]:
         shortlist(buffers, query, selection)
     sizes = rule.budget, rule.shortlist
-    _scan(buffers.layout, cells_of(buffers), *queries_of(query), *sizes, estimates)
+    _scan(buffers.layout, cells_of(buffers, selection.step), *queries_of(query), *sizes, estimates)
 
 
 @threaded_kernel
@@ -78,11 +79,12 @@ def _scan_share(
     thread, threads = share
     batch, heads, tokens, members, _ = out.scores.shape
     queries = aligned_zeros((-(-members // HEAD_BLOCK) * HEAD_BLOCK, layout.width))
-    for row, head, token in np.ndindex(batch, heads, tokens):
-        count, scores = query_cells(cells, row, token, tokens), out.scores[row, head, token]
+    for entry, head, token in np.ndindex(batch, heads, tokens):
+        count, scores = query_cells(cells, entry, token), out.scores[entry, head, token]
         if count <= budget:
             continue
-        load_queries(q, scale, row, head * members, token, (members, layout.head_dim), queries)
+        row = row_of(cells, entry)
+        load_queries(q, scale, entry, head * members, token, (members, layout.head_dim), queries)
         if head % threads == thread:
             weigh_window(cells, row, head, count, queries, softcap, scores)
         sealed = sealed_groups(count)
@@ -91,7 +93,7 @@ def _scan_share(
         groups, sketches = np.empty((2, end - start + 2 * STRETCH), np.int64)
         for at in range(len(groups)):
             index = min(start + at, listed - 1)
-            groups[at] = index if listed == sealed else out.shortlist[row, head, token, index]
+            groups[at] = index if listed == sealed else out.shortlist[entry, head, token, index]
             digest = digest_address(layout, cells.table, row, head, groups[at])
             sketches[at] = digest + layout.sketch_at
         if layout.sketch == MINMAX:

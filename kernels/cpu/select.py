@@ -7,7 +7,16 @@ from .. import rule as rules
 from ..buffers import Selection, StoreBuffers
 from ..layout import COVERAGE_UNIT, FIRST, HISTORY, Layout
 from ..rule import Rule
-from .cells import Cells, as_array, cells_of, query_cells, sealed_groups, viewing
+from .cells import (
+    Cells,
+    as_array,
+    cells_after,
+    cells_of,
+    query_cells,
+    row_of,
+    sealed_groups,
+    viewing,
+)
 from .compile import helper, inline, threaded_kernel
 from .ranking import as_rank, count_from, fill, list_from, softmax_mass, take_top
 from .simd import LANES, larger, load, total, view
@@ -41,34 +50,40 @@ def _arrays_of(selection: Selection) -> _Arrays:
 
 
 def select(buffers: StoreBuffers, selection: Selection) -> None:
-    _select(buffers.layout, cells_of(buffers), _arrays_of(selection), selection.rule)
+    _select(
+        buffers.layout, cells_of(buffers, selection.step), _arrays_of(selection), selection.rule
+    )
 
 
 @threaded_kernel
 def _select(threads: int, layout: Layout, cells: Cells, arrays: _Arrays, rule: Rule) -> None:
-    for pool in prange(cells.lengths.size):
-        row, head = divmod(np.int64(pool), cells.lengths.shape[1])
-        _select_pool(layout, cells, arrays, rule, row, head)
+    for thread in prange(threads):  # pools are dealt in turn, so long rows are shared out too
+        for pool in range(np.int64(thread), arrays.called_counts.size, threads):
+            entry, head = divmod(pool, arrays.called_counts.shape[1])
+            _select_pool(layout, cells, arrays, rule, entry, head)
 
 
 @helper
 def _select_pool(
-    layout: Layout, cells: Cells, arrays: _Arrays, rule: Rule, row: int, head: int
+    layout: Layout, cells: Cells, arrays: _Arrays, rule: Rule, entry: int, head: int
 ) -> None:
     """Queries go in turn, since each sticks to the one before."""
     tokens, members = arrays.scores.shape[2:4]
-    sealed = sealed_groups(cells.counts[row, cells.lengths[row, 0]]) * layout.group_pages
-    history, best = arrays.history[row, head, :sealed], arrays.weights[row, head, :sealed]
-    nearness, visible = arrays.nearness[row, head, : sealed * rule.nearness], arrays.visible
+    row, sealed = (
+        row_of(cells, entry),
+        sealed_groups(cells_after(cells, entry)) * layout.group_pages,
+    )
+    history, best = arrays.history[row, head, :sealed], arrays.weights[entry, head, :sealed]
+    nearness, visible = arrays.nearness[entry, head, : sealed * rule.nearness], arrays.visible
     fill(best, 0)
     fill(nearness, 0)
     weights, ranks = np.empty(sealed + LANES, np.float32), np.empty(sealed, np.int32)
     union = np.zeros(sealed, np.int32)
     for token in range(tokens):
-        count, chosen = query_cells(cells, row, token, tokens), arrays.chosen[row, head, token]
+        count, chosen = query_cells(cells, entry, token), arrays.chosen[entry, head, token]
         pages, taken, left_out = sealed_groups(count) * layout.group_pages, 0, 0.0
         if 0 < rule.budget < count:
-            softmax_mass(arrays.scores[row, head, token], pages, weights)
+            softmax_mass(arrays.scores[entry, head, token], pages, weights)
             _rank(weights, history, (count - 1) % HISTORY, rule.stickiness, ranks[:pages])
             most = most_pages(rule.budget, count, sealed_groups(count), layout.page)
             floor = as_rank(members * share_floor(rule.threshold, pages))
@@ -82,11 +97,11 @@ def _select_pool(
             for page in range(pages):
                 start, marked = FIRST + page * layout.page, head % max(visible.shape[1], 1)
                 if not visible.size or _any(
-                    visible[row, marked, token], start, start + layout.page
+                    visible[entry, marked, token], start, start + layout.page
                 ):
                     chosen[taken], weights[page] = page, 1
                     taken += 1
-        arrays.chosen_counts[row, head, token] = taken
+        arrays.chosen_counts[entry, head, token] = taken
         if count:
             bit = 1 << count % HISTORY
             _clear(history[:pages], bit)
@@ -97,8 +112,8 @@ def _select_pool(
                     nearness[page] = 1
             arrays.coverage[row, head, 0] += np.int64((1 - left_out / members) * COVERAGE_UNIT)
             arrays.coverage[row, head, 1] += 1
-    arrays.called_counts[row, head] = list_from(union, np.int32(1), arrays.called[row, head])
-    arrays.sealed_counts[row, head] = sealed
+    arrays.called_counts[entry, head] = list_from(union, np.int32(1), arrays.called[entry, head])
+    arrays.sealed_counts[entry, head] = sealed
 
 
 @helper

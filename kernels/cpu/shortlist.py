@@ -19,6 +19,7 @@ from .cells import (
     load_queries,
     queries_of,
     query_cells,
+    row_of,
     sealed_groups,
 )
 from .code_sums import STRETCH, best_of, code_sums, store_levels
@@ -67,7 +68,8 @@ estimates_of = arrays_of(Estimates)
 def shortlist(store: StoreBuffers, query: Query, selection: Selection) -> None:
     sizes = selection.rule.shortlist, first_pass_quads(store.layout.width)
     estimates = estimates_of(selection.estimate)
-    _shortlist(store.layout, cells_of(store), *queries_of(query), *sizes, estimates)
+    cells = cells_of(store, selection.step)
+    _shortlist(store.layout, cells, *queries_of(query), *sizes, estimates)
 
 
 @threaded_kernel
@@ -85,8 +87,9 @@ def _shortlist(
     for thread in prange(threads):
         share = np.int64(thread), threads
         _estimate_share(share, layout, cells, q, scale, softcap, shortest, quads, out.group_scores)
-    for query in prange(out.shortlist[..., 0].size):
-        _list_heaviest(layout, cells, shortest, out, np.int64(query))
+    for thread in prange(threads):
+        for query in range(np.int64(thread), out.shortlist[..., 0].size, threads):
+            _list_heaviest(layout, cells, shortest, out, query)
 
 
 @helper
@@ -107,15 +110,15 @@ def _estimate_share(
     batch, heads, tokens, members, _ = scores.shape
     queries = aligned_zeros((heads, -(-members // HEAD_BLOCK) * HEAD_BLOCK, layout.width))
     lines, sketches = aligned_zeros((STRETCH, 3, LANES)), np.empty(2 * STRETCH, np.int64)
-    for row, token in np.ndindex(batch, tokens):
-        count = query_cells(cells, row, token, tokens)
+    for entry, token in np.ndindex(batch, tokens):
+        row, count = row_of(cells, entry), query_cells(cells, entry, token)
         groups, probes = sealed_groups(count), []
         if listed_groups(shortest, groups) == groups:
             continue
         for head, own in enumerate(queries):
-            load_queries(q, scale, row, head * members, token, (members, layout.head_dim), own)
+            load_queries(q, scale, entry, head * members, token, (members, layout.head_dim), own)
             if head % threads == thread:
-                weigh_window(cells, row, head, count, own, softcap, scores[row, head, token])
+                weigh_window(cells, row, head, count, own, softcap, scores[entry, head, token])
             probes.append(_make_probe(layout, cells.table, row, head, groups, own, quads))
         start, end = groups * thread // threads, groups * (thread + 1) // threads
         for first in range(start, end, STRETCH):
@@ -124,7 +127,7 @@ def _estimate_share(
                     group = min(first + at, groups - 1)
                     digest = digest_address(layout, cells.table, row, head, group)
                     sketches[at] = digest + layout.sketch_at
-                out = scores[row, head, token]
+                out = scores[entry, head, token]
                 _estimate(sketches, probes[head], softcap, lines, out, first, end)
 
 
@@ -222,18 +225,18 @@ def _add_moments(sums: tuple[Vec, Vec], q: Vec, mean: Vec, deviation: Vec) -> tu
 def _list_heaviest(layout: Layout, cells: Cells, shortest: int, out: Estimates, query: int) -> None:
     """Also shares each group's rough mass among its pages, where the second pass may replace it."""
     _, heads, tokens, members, _ = out.scores.shape
-    row, head, token = query // (heads * tokens), query // tokens % heads, query % tokens
-    groups = sealed_groups(query_cells(cells, row, token, tokens))
+    entry, head, token = query // (heads * tokens), query // tokens % heads, query % tokens
+    groups = sealed_groups(query_cells(cells, entry, token))
     listed = listed_groups(shortest, groups)
     if listed == groups:
         return
-    rough, scores = out.group_scores[row, head, token], out.scores[row, head, token]
+    rough, scores = out.group_scores[entry, head, token], out.scores[entry, head, token]
     weights, grades = np.empty(groups + LANES, np.float32), np.empty(groups, np.int32)
     softmax_mass(rough, groups, weights)
     for group in range(groups):
         grade = (as_rank(weights[group]) >> GRADE_SHIFT) - LOWEST_GRADE
         grades[group] = min(max(grade, 0), GRADES - 1)
-    take_top(grades, listed, 7, out.shortlist[row, head, token])
+    take_top(grades, listed, 7, out.shortlist[entry, head, token])
     for member in range(members):
         _share_out(rough[member], groups, layout.group_pages, scores[member])
 

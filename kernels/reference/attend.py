@@ -3,7 +3,7 @@ from torch import Tensor
 
 from ..buffers import PoolBuffers, Query, Selection, StoreBuffers
 from ..layout import FIRST
-from .cells import capped, head_queries, read_window, real_queries, row_cells, window_cells
+from .cells import capped, cells_after, head_queries, read_window, real_queries, window_cells
 from .codec import cast, decode_pages
 from .fetch import stored_page
 
@@ -18,23 +18,23 @@ def attend(
     layout, heads = store.layout, store.window.shape[1]
     choice, visible = selection.choice, selection.choice.visible
     out = out.zero_().unflatten(2, (heads, -1))
-    for row, token, count in real_queries(store, out.shape[1]):
-        raw = window_cells(count, count if visible is None else row_cells(store, row))
+    for entry, row, token, count in real_queries(selection.step):
+        raw = window_cells(count, count if visible is None else cells_after(selection.step, entry))
         window = read_window(store, row, raw).float()
-        for head, q in enumerate(head_queries(store, query, row, token)):
-            pages = choice.pages[row, head, token, : choice.counts[row, head, token]]
+        for head, q in enumerate(head_queries(store, query, entry, token)):
+            pages = choice.pages[entry, head, token, : choice.counts[entry, head, token]]
             kv = window[head]
             if len(pages):
                 kv = torch.cat([kv, _read_pages(store, pool, row, head, pages)], 1)
             if visible is not None:
                 sealed = FIRST + pages[:, None] * layout.page + torch.arange(layout.page).to(pages)
                 cells = torch.cat([pages.new_tensor(raw), sealed.flatten()])
-                kv = kv[:, visible[row, head % visible.shape[1], token, cells].bool()]
+                kv = kv[:, visible[entry, head % visible.shape[1], token, cells].bool()]
             logits = capped(q @ kv[0].T, query.softcap)
             if query.sinks is not None:
                 logits = torch.cat([logits, query.sinks.view(heads, -1, 1)[head].float()], 1)
             result = logits.softmax(-1)[:, : kv.shape[1]] @ kv[1]
-            out[row, token, head] = cast(result[:, : layout.head_dim], out.dtype)
+            out[entry, token, head] = cast(result[:, : layout.head_dim], out.dtype)
 
 
 def _read_pages(

@@ -1,25 +1,31 @@
 """Which cells a query sees, and their logits."""
 
 from collections.abc import Iterator
+from itertools import pairwise, product
 
 import torch
 from torch import Tensor
 
-from ..buffers import Query, StoreBuffers
+from ..buffers import Query, Step, StoreBuffers
 from ..layout import FIRST, first_recent, window_row
 
 
-def real_queries(store: StoreBuffers, tokens: int) -> Iterator[tuple[int, int, int]]:
-    """(row, query, cells up to and including it) for the last positions that are not padding."""
-    for row, length in enumerate(store.lengths[:, 0].tolist()):
-        counts = store.counts[row, length - tokens : length + 1].tolist()
-        for token in range(tokens):
-            if counts[token + 1] > counts[token]:
-                yield row, token, counts[token + 1]
+def real_queries(step: Step) -> Iterator[tuple[int, int, int, int]]:
+    """(entry, row, token, cells up to and including it) for each token that is not absent."""
+    for entry, (row, *counts) in enumerate(step.entries.tolist()):
+        for token, (before, cells) in enumerate(pairwise(counts)):
+            if cells > before:
+                yield entry, row, token, cells
 
 
-def row_cells(store: StoreBuffers, row: int) -> int:
-    return int(store.counts[row, int(store.lengths[row, 0])])
+def cells_after(step: Step, entry: int) -> int:
+    return int(step.entries[entry, -1])
+
+
+def step_pools(step: Step, heads: int) -> Iterator[tuple[tuple[int, int], tuple[int, int]]]:
+    """For each pool of a step: (entry, head) to index scratch, and (row, head) for what lasts."""
+    for (entry, row), head in product(enumerate(step.entries[:, 0].tolist()), range(heads)):
+        yield (entry, head), (row, head)
 
 
 def window_cells(cells: int, end: int) -> list[int]:
@@ -32,9 +38,9 @@ def read_window(store: StoreBuffers, row: int, cells: list[int]) -> Tensor:
     return store.window[row, :, :, [window_row(cell) for cell in cells]]
 
 
-def head_queries(store: StoreBuffers, query: Query, row: int, token: int) -> Tensor:
+def head_queries(store: StoreBuffers, query: Query, entry: int, token: int) -> Tensor:
     """Scaled float32 [H, G, width]."""
-    q = query.q[row, :, token].float() * query.scale
+    q = query.q[entry, :, token].float() * query.scale
     q = torch.nn.functional.pad(q, (0, store.layout.width - q.shape[-1]))
     return q.unflatten(0, (store.window.shape[1], -1))
 

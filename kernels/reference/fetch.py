@@ -1,14 +1,13 @@
-from itertools import product
-
 from torch import Tensor
 
 from ..buffers import PoolBuffers, Selection, StoreBuffers
+from .cells import step_pools
 
 
 def fetch(store: StoreBuffers, pool: PoolBuffers, selection: Selection) -> None:
     """Copies each missed page that got a slot from RAM into it."""
-    for row, head in product(*map(range, pool.cursor.shape)):
-        pages = selection.misses.pages[row, head, : selection.misses.counts[row, head]]
+    for asked, (row, head) in step_pools(selection.step, pool.cursor.shape[1]):
+        pages = selection.misses.pages[asked][: selection.misses.counts[asked]]
         for page, slot in zip(pages.tolist(), pool.slot_of[row, head, pages].tolist(), strict=True):
             if slot >= 0:
                 pool.data[row, head, slot] = stored_page(store, row, head, page)

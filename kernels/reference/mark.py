@@ -1,18 +1,18 @@
 from torch import Tensor
 
-from ..buffers import StoreBuffers
+from ..buffers import PositionBuffers
 from ..layout import BAD_INDEX
 
 
-def mark(store: StoreBuffers, indices: Tensor, visible: Tensor) -> None:
+def mark(rows: PositionBuffers, indices: Tensor, visible: Tensor) -> None:
     """Turns positions [B, H or 1, T, n] into a flag for each cell. -1 and padding name no cell."""
     visible.zero_()
-    for row, length in enumerate(store.lengths[:, 0].tolist()):
-        counts = store.counts[row].long()
+    for row, length in enumerate(rows.lengths.tolist()):
+        counts = rows.counts[row].long()
         lists = indices[row].flatten(0, 1).long()
         for positions, flags in zip(lists, visible[row].flatten(0, 1), strict=True):
             if ((positions < -1) | (positions >= length)).any():
-                store.faults[row, 0] = BAD_INDEX
+                rows.faults[row, 0] = BAD_INDEX
             positions = positions[(positions >= 0) & (positions < length)]
             cells = counts[positions]
             flags[cells[counts[positions + 1] > cells]] = 1

@@ -1,5 +1,3 @@
-from itertools import product
-
 import torch
 from torch import Tensor
 
@@ -13,21 +11,23 @@ from ..policy import (
     RECENCY_SPAN,
     SCORE_FLOOR,
 )
+from .cells import step_pools
 
 _Pool = tuple[int, ...]  # (row, head)
 
 
 def resolve(pool: PoolBuffers, selection: Selection) -> None:
     """Gives the called pages slots, counts, and lists the misses. An overflow gets no slot."""
-    for at in product(*map(range, pool.cursor.shape)):
-        pages = selection.call.pages[at][: selection.call.counts[at]].long()
+    call = selection.call
+    for asked, at in step_pools(selection.step, pool.cursor.shape[1]):
+        pages = call.pages[asked][: call.counts[asked]].long()
         slot_of, page_in = pool.slot_of[at], pool.page_in[at]
         hits, missed = pages[slot_of[pages] >= 0], pages[slot_of[pages] < 0]
-        selection.misses.pages[at][: len(missed)] = missed
-        selection.misses.counts[at] = len(missed)
+        selection.misses.pages[asked][: len(missed)] = missed
+        selection.misses.counts[asked] = len(missed)
         if not len(pages):
             continue
-        _score(pool, at, hits, selection.call.nearness[at][: selection.call.sealed_counts[at]])
+        _score(pool, at, hits, call.nearness[asked][: call.sealed_counts[asked]])
 
         in_use = set(slot_of[hits].tolist())
         victims = (page_in < 0).nonzero()[: len(missed), 0].tolist()

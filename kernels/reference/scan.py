@@ -16,10 +16,10 @@ def scan(store: StoreBuffers, query: Query, selection: Selection) -> None:
     """Fills `scores` for each query whose context is longer than the budget. A group that is
     not on the shortlist shares its rough mass equally among its pages."""
     layout, rule, estimate = store.layout, selection.rule, selection.estimate
-    for row, token, cells in real_queries(store, query.q.shape[2]):
+    for entry, row, token, cells in real_queries(selection.step):
         if cells <= rule.budget:
             continue
-        q, groups = head_queries(store, query, row, token), sealed_groups(cells)
+        q, groups = head_queries(store, query, entry, token), sealed_groups(cells)
         digests = [group.digest for group in store.groups[row][:groups]]
         sketches = torch.stack(digests, 1)[..., layout.sketch_at :]
         logits = _upper_bounds if layout.sketch == MINMAX else _sketched_logits
@@ -30,11 +30,11 @@ def scan(store: StoreBuffers, query: Query, selection: Selection) -> None:
             rough = rough_masses(layout, q, sketches, query.softcap)
             weights = softmax_mass(torch.cat([rough, window], -1) * LOG2_E, groups)
             listed = highest(grades(weights), count)
-            estimate.shortlist[row, :, token, :count] = listed.nonzero()[:, 1].view(-1, count)
+            estimate.shortlist[entry, :, token, :count] = listed.nonzero()[:, 1].view(-1, count)
             shared = (rough - math.log(layout.group_pages))[..., None]
             pages = pages.unflatten(2, (groups, -1)).where(listed[:, None, :, None], shared)
             pages = pages.flatten(2)
-        scores = estimate.scores[row, :, token]
+        scores = estimate.scores[entry, :, token]
         scores[..., : pages.shape[-1]], scores[..., -1:] = pages * LOG2_E, window * LOG2_E
 
 

@@ -4,27 +4,27 @@ from torch import Tensor
 from ..buffers import Selection, StoreBuffers
 from ..layout import COVERAGE_UNIT, FIRST, HISTORY, sealed_groups
 from ..rule import most_pages, share_floor
-from .cells import real_queries, row_cells
+from .cells import cells_after, real_queries
 
 
 def select(store: StoreBuffers, selection: Selection) -> None:
     """Chooses each query's pages in turn, then lists their union for one resolve call."""
-    layout, rule = store.layout, selection.rule
-    selection.choice.counts.zero_()
-    selection.call.weights.zero_()
-    selection.call.nearness.zero_()
-    union = torch.zeros_like(selection.past.history, dtype=torch.bool)
-    for row, token, cells in real_queries(store, selection.choice.pages.shape[2]):
+    layout, rule, choice, call = store.layout, selection.rule, selection.choice, selection.call
+    choice.counts.zero_()
+    call.weights.zero_()
+    call.nearness.zero_()
+    union = torch.zeros_like(call.weights, dtype=torch.bool)
+    for entry, row, token, cells in real_queries(selection.step):
         pages = sealed_groups(cells) * layout.group_pages
         history = selection.past.history[row, :, :pages]
         chosen = torch.ones_like(history, dtype=torch.bool)
-        if selection.choice.visible is not None:
-            flags = selection.choice.visible[row, :, token, FIRST : FIRST + pages * layout.page]
+        if choice.visible is not None:
+            flags = choice.visible[entry, :, token, FIRST : FIRST + pages * layout.page]
             chosen &= flags.unflatten(1, (pages, layout.page)).bool().any(-1)
         weights = nearness = chosen.float()
         share = weights.new_ones(len(weights))
         if 0 < rule.budget < cells:
-            scores = selection.estimate.scores[row, :, token]
+            scores = selection.estimate.scores[entry, :, token]
             weights = softmax_mass(scores, pages)
             was_chosen = (history >> (cells - 1) % HISTORY & 1).bool()
             ranks = torch.where(was_chosen, weights * rule.stickiness, weights)
@@ -37,16 +37,16 @@ def select(store: StoreBuffers, selection: Selection) -> None:
             share = 1 - (weights * ~chosen).sum(-1) / scores.shape[1]
         bit = cells % HISTORY
         history ^= ((history >> bit & 1) ^ chosen.long()) << bit
-        union[row, :, :pages] |= chosen
-        selection.call.weights[row, :, :pages].clamp_(min=weights * chosen)
-        selection.call.nearness[row, :, :pages].clamp_(min=nearness)
+        union[entry, :, :pages] |= chosen
+        call.weights[entry, :, :pages].clamp_(min=weights * chosen)
+        call.nearness[entry, :, :pages].clamp_(min=nearness)
         selection.past.coverage[row, :, 0] += (share * COVERAGE_UNIT).long()
         selection.past.coverage[row, :, 1] += 1
-        _list(chosen, selection.choice.pages[row, :, token], selection.choice.counts[row, :, token])
-    for row in range(len(union)):
-        _list(union[row], selection.call.pages[row], selection.call.counts[row])
-        selection.call.sealed_counts[row] = (
-            sealed_groups(row_cells(store, row)) * layout.group_pages
+        _list(chosen, choice.pages[entry, :, token], choice.counts[entry, :, token])
+    for entry in range(len(union)):
+        _list(union[entry], call.pages[entry], call.counts[entry])
+        call.sealed_counts[entry] = (
+            sealed_groups(cells_after(selection.step, entry)) * layout.group_pages
         )
 
 

@@ -22,6 +22,7 @@ from .common import (
     page_address,
     power_of_two,
     query_cells,
+    read_entry,
     sealed_groups,
     tuning,
     window_cell,
@@ -39,8 +40,7 @@ def attend(
     _attend[(parts, tokens, batch * heads)](
         query.q,
         store.window,
-        store.lengths,
-        store.counts,
+        selection.step.entries,
         store.table,
         pool.data,
         pool.slot_of,
@@ -51,7 +51,6 @@ def attend(
         query.q.stride(),
         query.scale * layout.LOG2_E,
         query.softcap * layout.LOG2_E,
-        store.counts.shape[1],
         store.table.shape[1],
         pool.data.shape[2],
         selection.choice.pages.shape[3],
@@ -85,8 +84,7 @@ def attend(
 def _attend(
     q: tl.tensor,
     window: tl.tensor,
-    lengths: tl.tensor,
-    counts: tl.tensor,
+    entries: tl.tensor,
     table: tl.tensor,
     data: tl.tensor,
     slot_of: tl.tensor,
@@ -97,7 +95,6 @@ def _attend(
     q_strides: tl.tuple,
     scale: float,
     softcap: float,
-    positions: int,
     groups: int,
     slots: int,
     most: int,
@@ -112,25 +109,26 @@ def _attend(
     BLOCK_W: tl.constexpr,
 ) -> None:
     """Part 0 of a query is its window. The other parts take tiles of its pages in turn."""
-    part, token, pool = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
+    part, token, asked = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
     parts, tokens = tl.num_programs(0), tl.num_programs(1)
-    row, head, query = pool // HEADS, pool % HEADS, pool * tokens + token
+    batch, head, query = asked // HEADS, asked % HEADS, asked * tokens + token
     start, paged_cells = (part - 1) * TILE, tl.load(chosen_counts + query) * L.page
     if start >= paged_cells:
         return
-    q += row * q_strides[0] + head * MEMBERS * q_strides[1] + token * q_strides[2]
+    row, counts = read_entry(entries, batch, tokens)
+    pool = row * HEADS + head
+    q += batch * q_strides[0] + head * MEMBERS * q_strides[1] + token * q_strides[2]
     queries = load_queries(q, q_strides[1], q_strides[3], L, MEMBERS, BLOCK_G, BLOCK_W).to(DOT)
     if visible is not None:
-        visible += ((row * MARKED + head % MARKED) * tokens + token) * (positions - 1)
+        visible += ((batch * MARKED + head % MARKED) * tokens + token) * groups * GROUP
     sums = tl.zeros((BLOCK_G, BLOCK_W), tl.float32)
     peak, mass = tl.full((BLOCK_G,), LOWEST, tl.float32), tl.zeros((BLOCK_G,), tl.float32)
 
     if part == 0:
-        length = tl.load(lengths + pool)
-        end = query_cells(counts + row * positions, length - tokens + token)
+        end = query_cells(counts, token)
         sealed = sealed_groups(end)
         if visible is not None:  # the caller may name any cell, even a later one
-            end = tl.where(end > 0, tl.load(counts + row * positions + length), 0)
+            end = tl.where(end > 0, tl.load(counts + tokens), 0)
         raw = window + pool * 2 * WINDOW * L.width
         first = 0
         while first < end - sealed * GROUP:
@@ -188,9 +186,9 @@ def _merge(
     BLOCK_P: tl.constexpr,
     BLOCK_W: tl.constexpr,
 ) -> None:
-    member, token, pool = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
+    member, token, asked = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
     members, tokens = tl.num_programs(0), tl.num_programs(1)
-    row, head, query = pool // HEADS, pool % HEADS, pool * tokens + token
+    batch, head, query = asked // HEADS, asked % HEADS, asked * tokens + token
     part, channel = tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_W)
     ran = (part < PARTS) & ((part - 1) * TILE < tl.load(chosen_counts + query) * L.page)
     partials += ((query * PARTS + part) * members + member) * (L.width + 2)
@@ -205,5 +203,5 @@ def _merge(
     inside = channel < L.head_dim
     sums = tl.load(partials[:, None] + channel[None, :], ran[:, None] & inside[None, :], 0.0)
     result = tl.sum(sums * shares[:, None], 0) / mass
-    out += (((row * tokens + token) * HEADS + head) * members + member) * L.head_dim
+    out += (((batch * tokens + token) * HEADS + head) * members + member) * L.head_dim
     tl.store(out + channel, narrow(result, out.dtype.element_ty), inside)

@@ -85,10 +85,17 @@ def window_cell(index: tl.tensor, groups: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def query_cells(counts: tl.tensor, position: tl.tensor) -> tl.tensor:
-    """Cells up to and including a position; 0 if it is padding."""
-    count = tl.load(counts + position + 1)
-    return tl.where(count > tl.load(counts + position), count, 0)
+def read_entry(entries: tl.tensor, batch: tl.tensor, tokens: int) -> tl.tuple:
+    """The row of a step's entry, and where its counts of cells begin."""
+    entries += batch * (tokens + 2)
+    return tl.load(entries).to(tl.int64), entries + 1
+
+
+@triton.jit
+def query_cells(counts: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """Cells up to and including one of the step's tokens; 0 if it is absent."""
+    count = tl.load(counts + token + 1)
+    return tl.where(count > tl.load(counts + token), count, 0)
 
 
 @triton.jit

@@ -2,7 +2,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import layout
-from ..buffers import StoreBuffers
+from ..buffers import PositionBuffers
 from .common import tuning
 from .launch import entry
 
@@ -10,18 +10,18 @@ BAD_INDEX = tl.constexpr(layout.BAD_INDEX)
 BLOCK = tl.constexpr(1024)
 
 
-def mark(store: StoreBuffers, indices: Tensor, visible: Tensor) -> None:
+def mark(rows: PositionBuffers, indices: Tensor, visible: Tensor) -> None:
     batch, marked_heads, tokens, count = indices.shape
     _mark[(tokens, marked_heads, batch)](
         indices,
         visible,
-        store.lengths,
-        store.counts,
-        store.faults,
+        rows.lengths,
+        rows.counts,
+        rows.faults,
         indices.stride(),
         count,
-        store.counts.shape[1],
-        store.lengths.shape[1],
+        rows.counts.shape[1],
+        rows.faults.shape[1],
         **tuning(8),
     )
 
@@ -40,7 +40,7 @@ def _mark(
 ) -> None:
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     row = tl.program_id(2).to(tl.int64)
-    length = tl.load(lengths + row * HEADS)
+    length = tl.load(lengths + row)
     counts += row * positions
     visible += ((row * tl.num_programs(1) + head) * tl.num_programs(0) + token) * (positions - 1)
     indices += row * strides[0] + head * strides[1] + token * strides[2]

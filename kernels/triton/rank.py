@@ -18,6 +18,7 @@ from .common import (
     marked_heads,
     power_of_two,
     query_cells,
+    read_entry,
     sealed_groups,
     tuning,
 )
@@ -39,13 +40,12 @@ def rank(store: StoreBuffers, selection: Selection, of_groups: bool) -> None:
         selection.rule,
     )
     batch, heads, tokens, members, _ = estimate.scores.shape
-    positions, groups = store.counts.shape[1], store.table.shape[1]
+    groups = store.table.shape[1]
     pages, block_g = groups * store.layout.group_pages, power_of_two(members)
     grid = (groups if of_groups else pages) // rule.SPAN + 1, tokens, batch * heads
     per_page = block_g if choice.visible is None else store.layout.page
     _grade[grid](
-        store.lengths,
-        store.counts,
+        selection.step.entries,
         choice.visible,
         estimate.group_scores if of_groups else estimate.scores,
         estimate.group_scores,
@@ -56,7 +56,6 @@ def rank(store: StoreBuffers, selection: Selection, of_groups: bool) -> None:
         how.stickiness,
         how.budget,
         how.shortlist,
-        positions,
         groups,
         int(of_groups),
         store.layout,
@@ -69,8 +68,7 @@ def rank(store: StoreBuffers, selection: Selection, of_groups: bool) -> None:
     )
     listed = estimate.shortlist if of_groups else ranking.candidates
     _gather[grid](
-        store.lengths,
-        store.counts,
+        selection.step.entries,
         ranking.ranks,
         ranking.tallies,
         listed,
@@ -81,7 +79,6 @@ def rank(store: StoreBuffers, selection: Selection, of_groups: bool) -> None:
         how.budget,
         how.least,
         how.shortlist,
-        positions,
         groups,
         listed.shape[3],
         int(of_groups),
@@ -120,8 +117,7 @@ def _grade_of(weight: tl.tensor) -> tl.tensor:
 
 @entry()
 def _grade(
-    lengths: tl.tensor,
-    counts: tl.tensor,
+    entries: tl.tensor,
     visible: tl.tensor,
     scores: tl.tensor,
     group_scores: tl.tensor,
@@ -132,7 +128,6 @@ def _grade(
     stickiness: float,
     budget: int,
     shortlist: int,
-    positions: int,
     groups: int,
     of_groups: int,
     L: tl.constexpr,
@@ -144,10 +139,10 @@ def _grade(
 ) -> None:
     """Only a call's first query knows the pages that it sticks to, so only its grades count that.
     Its programs also clear the call's bits of the history."""
-    span, token, pool = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
-    row, tokens, room = pool // HEADS, tl.num_programs(1), groups * L.group_pages
-    counts += row * positions + tl.load(lengths + pool) - tokens
-    cells, query = query_cells(counts, token), pool * tokens + token
+    span, token, asked = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
+    batch, tokens, room = asked // HEADS, tl.num_programs(1), groups * L.group_pages
+    row, counts = read_entry(entries, batch, tokens)
+    cells, query = query_cells(counts, token), asked * tokens + token
     sealed, weighed = sealed_groups(cells), (cells > budget) & (budget > 0)
     per_group = tl.where(of_groups != 0, 1, L.group_pages)
     end = sealed_groups(tl.load(counts + tokens)) * per_group
@@ -161,7 +156,7 @@ def _grade(
     weights, grades, history = (
         weights + query * (room + 1),
         grades + query * room,
-        history + pool * room,
+        history + (row * HEADS + asked % HEADS) * room,
     )
     if span == 0:
         window = tl.exp2(tl.load(masses + groups, real, 0.0) - peak) * share
@@ -182,8 +177,8 @@ def _grade(
         if of_groups == 0:
             take = exists
             if visible is not None:
-                marked = (row * MARKED + pool % MARKED) * tokens + token
-                flags = visible + marked * (positions - 1) + FIRST
+                marked = (batch * MARKED + asked % MARKED) * tokens + token
+                flags = visible + marked * groups * GROUP + FIRST
                 flags += item[:, None] * L.page + tl.arange(0, L.page)[None, :]
                 take &= tl.max(tl.load(flags, take[:, None], 0).to(tl.int32), 1) != 0
             weight = tl.where(weighed, weight, take.to(tl.float32))
@@ -220,8 +215,7 @@ def _normalisers(
 
 @entry()
 def _gather(
-    lengths: tl.tensor,
-    counts: tl.tensor,
+    entries: tl.tensor,
     grades: tl.tensor,
     tallies: tl.tensor,
     listed: tl.tensor,
@@ -232,17 +226,16 @@ def _gather(
     budget: int,
     least: int,
     shortlist: int,
-    positions: int,
     groups: int,
     most_listed: int,
     of_groups: int,
     L: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:
-    span, token, pool = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
+    span, token, asked = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
     tokens, room = tl.num_programs(1), groups * L.group_pages
-    counts += pool // HEADS * positions + tl.load(lengths + pool) - tokens
-    cells, query = query_cells(counts, token), pool * tokens + token
+    _, counts = read_entry(entries, asked // HEADS, tokens)
+    cells, query = query_cells(counts, token), asked * tokens + token
     sealed, item = sealed_groups(cells), span * SPAN + tl.arange(0, SPAN)
     count, wanted = (
         tl.where(of_groups != 0, sealed, sealed * L.group_pages),
@@ -250,7 +243,7 @@ def _gather(
     )
     if of_groups == 0:
         end = sealed_groups(tl.load(counts + tokens)) * L.group_pages
-        tl.store(call_weights + pool * room + item, 0.0, item < tl.where(token == 0, end, 0))
+        tl.store(call_weights + asked * room + item, 0.0, item < tl.where(token == 0, end, 0))
     if (span * SPAN > count) | ((of_groups != 0) & (wanted == sealed)):
         return
     grade, first = tl.arange(0, GRADES), 0

@@ -16,7 +16,7 @@ import triton.language as tl
 from .. import policy
 from ..buffers import PoolBuffers, Selection
 from ..layout import round_up
-from .common import tuning
+from .common import read_entry, tuning
 from .launch import entry
 from .radix import among_lowest, kth_lowest, push
 
@@ -31,7 +31,9 @@ PAIRS = tl.constexpr(64)
 
 def resolve(pool: PoolBuffers, selection: Selection) -> None:
     slots = pool.page_in.shape[2]
-    _resolve[(pool.cursor.numel(),)](
+    batch, heads = selection.call.counts.shape
+    _resolve[(heads, batch)](
+        selection.step.entries,
         selection.call.pages,
         selection.call.counts,
         selection.call.sealed_counts,
@@ -47,6 +49,7 @@ def resolve(pool: PoolBuffers, selection: Selection) -> None:
         pool.counters,
         pool.ranks,
         pool.growth,
+        selection.step.entries.shape[1] - 2,
         selection.call.pages.shape[2],
         pool.slot_of.shape[2],
         slots,
@@ -58,6 +61,7 @@ def resolve(pool: PoolBuffers, selection: Selection) -> None:
 
 @entry()
 def _resolve(
+    entries: tl.tensor,
     called: tl.tensor,
     called_counts: tl.tensor,
     sealed_counts: tl.tensor,
@@ -73,18 +77,21 @@ def _resolve(
     counters: tl.tensor,
     ranks: tl.tensor,
     growth: float,
+    tokens: int,
     most: int,
     pages: int,
     slots: int,
     rank_bits: int,
     POLICY: tl.constexpr,
 ) -> None:
-    pool = tl.program_id(0).to(tl.int64)
-    lookups = tl.load(called_counts + pool)
+    head, batch, heads = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.num_programs(0)
+    row, _ = read_entry(entries, batch, tokens)
+    asked, pool = batch * heads + head, row * heads + head
+    lookups = tl.load(called_counts + asked)
     if lookups == 0:
-        tl.store(missed_counts + pool, 0)
+        tl.store(missed_counts + asked, 0)
         return
-    called, missed = called + pool * most, missed + pool * most
+    called, missed = called + asked * most, missed + asked * most
     slot_of, scores = slot_of + pool * pages, scores + pool * pages
     page_in, used, ranks = page_in + pool * slots, used + pool * slots, ranks + pool * 3 * slots
     column = tl.arange(0, 4)
@@ -92,8 +99,8 @@ def _resolve(
     cursor, gain = tl.load(cursors + pool), tl.load(gains + pool)
 
     if POLICY != CLOCK:
-        sealed = tl.load(sealed_counts + pool)
-        gain = _age(scores, nearness + pool * pages, sealed, gain, growth, POLICY)
+        sealed = tl.load(sealed_counts + asked)
+        gain = _age(scores, nearness + asked * pages, sealed, gain, growth, POLICY)
         tl.debug_barrier()
     misses = _look_up(called, lookups, slot_of, used, scores, gain, missed, POLICY)
     loads = tl.minimum(misses, slots - (lookups - misses))  # the rest overflow
@@ -114,7 +121,7 @@ def _resolve(
 
     tallies += tl.where(column == 0, lookups, tl.where(column == 1, misses, misses - loads))
     tl.store(counters + 3 * pool + column, tallies, column < 3)
-    tl.store(missed_counts + pool, misses)
+    tl.store(missed_counts + asked, misses)
     tl.store(cursors + pool, moved)
     tl.store(gains + pool, gain)
 

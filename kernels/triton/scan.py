@@ -14,6 +14,7 @@ from .common import (
     load_queries,
     power_of_two,
     query_cells,
+    read_entry,
     rounded,
     sealed_groups,
     tuning,
@@ -36,8 +37,7 @@ def scan(store: StoreBuffers, query: Query, selection: Selection) -> None:
     _scan[(-(-most // STRETCH.value) + 1, tokens, batch * heads)](
         query.q,
         store.window,
-        store.lengths,
-        store.counts,
+        selection.step.entries,
         store.table,
         estimate.shortlist,
         estimate.scores,
@@ -47,7 +47,6 @@ def scan(store: StoreBuffers, query: Query, selection: Selection) -> None:
         query.softcap * layout.LOG2_E,
         rule.budget,
         rule.shortlist,
-        store.counts.shape[1],
         groups,
         listed,
         store.layout,
@@ -65,8 +64,7 @@ def scan(store: StoreBuffers, query: Query, selection: Selection) -> None:
 def _scan(
     q: tl.tensor,
     window: tl.tensor,
-    lengths: tl.tensor,
-    counts: tl.tensor,
+    entries: tl.tensor,
     table: tl.tensor,
     shortlist: tl.tensor,
     scores: tl.tensor,
@@ -76,7 +74,6 @@ def _scan(
     softcap: float,
     budget: int,
     shortest: int,
-    positions: int,
     groups: int,
     most_listed: int,
     L: tl.constexpr,
@@ -89,26 +86,27 @@ def _scan(
 ) -> None:
     """Program 0 weighs the window, and each of the others a stretch of groups."""
     first, token, tokens = (tl.program_id(0) - 1) * STRETCH, tl.program_id(1), tl.num_programs(1)
-    pool = tl.program_id(2).to(tl.int64)
-    row, head = pool // HEADS, pool % HEADS
-    cells = query_cells(counts + row * positions, tl.load(lengths + pool) - tokens + token)
+    asked = tl.program_id(2).to(tl.int64)
+    batch, head = asked // HEADS, asked % HEADS
+    row, counts = read_entry(entries, batch, tokens)
+    cells = query_cells(counts, token)
     sealed = sealed_groups(cells)
     listed = listed_groups(shortest, sealed)
     if (cells <= budget) | (first >= listed):
         return
-    q += row * q_strides[0] + head * MEMBERS * q_strides[1] + token * q_strides[2]
+    q += batch * q_strides[0] + head * MEMBERS * q_strides[1] + token * q_strides[2]
     queries = load_queries(q, q_strides[1], q_strides[3], L, MEMBERS, BLOCK_G, BLOCK_W)
     queries = queries.to(tl.float32) * scale
     member, pages = tl.arange(0, BLOCK_G), groups * L.group_pages
-    rows = (pool * tokens + token) * MEMBERS + member
+    rows = (asked * tokens + token) * MEMBERS + member
     scores, group_scores = scores + rows * (pages + 1), group_scores + rows * (groups + 1)
     if first < 0:
-        keys = window + pool * 2 * WINDOW * L.width
+        keys = window + (row * HEADS + head) * 2 * WINDOW * L.width
         weight = weigh_window(queries, keys, cells, softcap, L, CAPPED)
         tl.store(scores + pages, weight, member < MEMBERS)
         tl.store(group_scores + groups, weight, member < MEMBERS)
         return
-    table, shortlist = table + row * groups * 2, shortlist + (pool * tokens + token) * most_listed
+    table, shortlist = table + row * groups * 2, shortlist + (asked * tokens + token) * most_listed
     for step in tl.range(STRETCH // WARPS, num_stages=STAGES):
         # Past the end the last group is read again, so that no load needs a mask.
         index = first + step * WARPS + tl.arange(0, WARPS)
@@ -167,7 +165,7 @@ def _float16_dots(sketches: tl.tensor, levels: tl.tensor, L: tl.constexpr) -> tl
 def _upper_bounds(queries: tl.tensor, sketches: tl.tensor, L: tl.constexpr) -> tl.tensor:
     """[groups, group_pages, heads]: the largest logit that the box around a page's keys allows."""
     page, channel = tl.arange(0, L.group_pages)[None, :, None], tl.arange(0, queries.shape[1])
-    bounds = tl.zeros((WARPS, L.group_pages, queries.shape[0]), tl.float32)
+    bounds = tl.full((WARPS, L.group_pages, queries.shape[0]), 0, tl.float32)
     for at in range(L.group_pages):
         low = load_halves(sketches + at * 4 * L.width, channel, L)
         high = load_halves(sketches + (at * 4 + 2) * L.width, channel, L)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .. import layout
 from ..buffers import Selection, StoreBuffers
-from .common import query_cells, sealed_groups, tuning
+from .common import query_cells, read_entry, sealed_groups, tuning
 from .launch import entry
 from .radix import among_lowest, kth_lowest, push
 from .rank import history_bit, most_pages, rank, weight_floor
@@ -25,8 +25,7 @@ def select(store: StoreBuffers, selection: Selection) -> None:
     )
     batch, heads, tokens, members, _ = selection.estimate.scores.shape
     _select[(heads, batch)](
-        store.lengths,
-        store.counts,
+        selection.step.entries,
         ranking.weights,
         ranking.candidates,
         ranking.ranks,
@@ -45,7 +44,6 @@ def select(store: StoreBuffers, selection: Selection) -> None:
         rule.least,
         tokens,
         members,
-        store.counts.shape[1],
         ranking.ranks.shape[3],
         choice.pages.shape[3],
         call.pages.shape[2],
@@ -56,8 +54,7 @@ def select(store: StoreBuffers, selection: Selection) -> None:
 
 @entry()
 def _select(
-    lengths: tl.tensor,
-    counts: tl.tensor,
+    entries: tl.tensor,
     weights: tl.tensor,
     candidates: tl.tensor,
     ranks: tl.tensor,
@@ -76,23 +73,26 @@ def _select(
     least: int,
     tokens: int,
     members: int,
-    positions: int,
     room: int,
     most_chosen: int,
     most_called: int,
     L: tl.constexpr,
 ) -> None:
     """One program for each pool. Queries go in turn, since each sticks to the one before."""
-    row = tl.program_id(1).to(tl.int64)
-    pool = row * tl.num_programs(0) + tl.program_id(0)
-    counts += row * positions + tl.load(lengths + pool) - tokens
-    history, call_weights = history + pool * room, call_weights + pool * room
-    ranks += pool * tokens * room
+    head, batch, heads = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.num_programs(0)
+    row, counts = read_entry(entries, batch, tokens)
+    asked, pool = batch * heads + head, row * heads + head
+    history, call_weights = history + pool * room, call_weights + asked * room
+    ranks += asked * tokens * room
     sealed = sealed_groups(tl.load(counts + tokens)) * L.group_pages
-    covered, queries = tl.load(coverage + 2 * pool), tl.load(coverage + 2 * pool + 1)
+    live = tl.load(counts + tokens) > 0  # an idle entry names a row that another may be using
+    covered, queries = (
+        tl.load(coverage + 2 * pool, live, 0),
+        tl.load(coverage + 2 * pool + 1, live, 0),
+    )
     token, taken, call_bits = 0, 0, tl.zeros((), tl.int64)
     while token < tokens:
-        cells, query = query_cells(counts, token), pool * tokens + token
+        cells, query = query_cells(counts, token), asked * tokens + token
         bit, weighed = history_bit(cells), (cells > budget) & (budget > 0)
         listed, count = candidates + query * room, tl.load(chosen_counts + query)
         own = weights + query * (room + 1)
@@ -123,7 +123,9 @@ def _select(
         tl.store(chosen_counts + query, taken)
         if nearness is not None:
             cut_weight = tl.maximum((cut ^ TOP_RANK).to(tl.float32, bitcast=True), 1e-30)
-            _note_nearness(own, cut_weight, history, bit, token > 0, sealed, nearness + pool * room)
+            _note_nearness(
+                own, cut_weight, history, bit, token > 0, sealed, nearness + asked * room
+            )
         share = 1 - tl.where(weighed, left_out, 0.0) / members
         covered += tl.where(cells > 0, share * COVERAGE_UNIT, 0.0).to(tl.int64)
         queries += (cells > 0).to(tl.int64)
@@ -135,14 +137,14 @@ def _select(
     first, union, end = 0, 0, tl.where(tokens == 1, taken, sealed)
     while first < end:
         at = first + tl.arange(0, BLOCK)
-        named = tl.load(chosen + pool * most_chosen + at, at < tl.where(tokens == 1, end, 0), at)
+        named = tl.load(chosen + asked * most_chosen + at, at < tl.where(tokens == 1, end, 0), at)
         wanted = (tl.load(history + named, at < end, 0) & call_bits) != 0
-        union = push(called + pool * most_called, union, named, wanted)
+        union = push(called + asked * most_called, union, named, wanted)
         first += BLOCK
-    tl.store(called_counts + pool, union)
-    tl.store(sealed_counts + pool, sealed)
-    tl.store(coverage + 2 * pool, covered)
-    tl.store(coverage + 2 * pool + 1, queries)
+    tl.store(called_counts + asked, union)
+    tl.store(sealed_counts + asked, sealed)
+    tl.store(coverage + 2 * pool, covered, live)
+    tl.store(coverage + 2 * pool + 1, queries, live)
 
 
 @triton.jit

@@ -14,6 +14,7 @@ from .common import (
     load_queries,
     power_of_two,
     query_cells,
+    read_entry,
     rounded,
     sealed_groups,
     tuning,
@@ -33,8 +34,7 @@ def shortlist(store: StoreBuffers, query: Query, selection: Selection) -> None:
     _estimate[(-(-groups // STRETCH.value) + 1, tokens, batch * heads)](
         query.q,
         store.window,
-        store.lengths,
-        store.counts,
+        selection.step.entries,
         store.table,
         estimate.scores,
         estimate.group_scores,
@@ -42,7 +42,6 @@ def shortlist(store: StoreBuffers, query: Query, selection: Selection) -> None:
         query.scale * layout.LOG2_E,
         query.softcap * layout.LOG2_E,
         selection.rule.shortlist,
-        store.counts.shape[1],
         groups,
         store.layout,
         heads,
@@ -62,8 +61,7 @@ def shortlist(store: StoreBuffers, query: Query, selection: Selection) -> None:
 def _estimate(
     q: tl.tensor,
     window: tl.tensor,
-    lengths: tl.tensor,
-    counts: tl.tensor,
+    entries: tl.tensor,
     table: tl.tensor,
     scores: tl.tensor,
     group_scores: tl.tensor,
@@ -71,7 +69,6 @@ def _estimate(
     scale: float,
     softcap: float,
     shortlist: int,
-    positions: int,
     groups: int,
     L: tl.constexpr,
     HEADS: tl.constexpr,
@@ -86,23 +83,24 @@ def _estimate(
     """Program 0 weighs the window, and each of the others a stretch of groups. A group's rough
     mass is also shared among its pages, where the second pass may replace it."""
     first, token, tokens = (tl.program_id(0) - 1) * STRETCH, tl.program_id(1), tl.num_programs(1)
-    pool = tl.program_id(2).to(tl.int64)
-    row, head = pool // HEADS, pool % HEADS
-    cells = query_cells(counts + row * positions, tl.load(lengths + pool) - tokens + token)
+    asked = tl.program_id(2).to(tl.int64)
+    batch, head = asked // HEADS, asked % HEADS
+    row, counts = read_entry(entries, batch, tokens)
+    cells = query_cells(counts, token)
     sealed = sealed_groups(cells)
     if (listed_groups(shortlist, sealed) == sealed) | (first >= sealed):
         return
-    q += row * q_strides[0] + head * MEMBERS * q_strides[1] + token * q_strides[2]
+    q += batch * q_strides[0] + head * MEMBERS * q_strides[1] + token * q_strides[2]
     queries = load_queries(q, q_strides[1], q_strides[3], L, MEMBERS, BLOCK_G, BLOCK_W)
     queries = queries.to(tl.float32) * scale
     member = tl.arange(0, BLOCK_G)
-    rows = (pool * tokens + token) * MEMBERS + member
+    rows = (asked * tokens + token) * MEMBERS + member
     scores, group_scores = (
         scores + rows * (groups * L.group_pages + 1),
         group_scores + rows * (groups + 1),
     )
     if first < 0:
-        keys = window + pool * 2 * WINDOW * L.width
+        keys = window + (row * HEADS + head) * 2 * WINDOW * L.width
         weight = weigh_window(queries, keys, cells, softcap, L, CAPPED)
         tl.store(group_scores + groups, weight, member < MEMBERS)
         return

@@ -1,5 +1,6 @@
 """Small helpers for the objects that own buffers."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
@@ -23,6 +24,12 @@ def widened(tensor: Tensor, dim: int, size: int, fill: int = 0) -> Tensor:
 def reordered(tensor: Tensor, rows: Tensor) -> Tensor:
     """`tensor[rows]`, in place where the shape allows it, so that a CUDA graph stays valid."""
     return tensor.copy_(tensor[rows]) if len(rows) == len(tensor) else tensor[rows]
+
+
+def on_device(values: Sequence[Any], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Sent without waiting. torch keeps the pinned copy until it has arrived."""
+    staged = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+    return staged.to(device, non_blocking=True)
 
 
 def tensor_bytes(*values: object) -> int:

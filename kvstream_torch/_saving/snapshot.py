@@ -7,13 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._base.tensors import DTYPES, synchronize, working_on
-from .._stream.arena import runs, shared_prefix
-from .._stream.engine import Engine
-from .._stream.store import GROWTH, Store
-from ..kernels.buffers import SealedGroup
-from ..kernels.layout import FIRST, Q4, WINDOW, first_recent, round_up, sealed_groups
-from ..kernels.policy import FORECAST
+from .._base.tensors import DTYPES
+from .._stream.arena import shared_prefix
+from .._stream.snapshot import Snapshot, imported
+from ..kernels.layout import FIRST, Q4, WINDOW, first_recent, sealed_groups
 from .archive import Archive, DamagedError, Entry
 
 if TYPE_CHECKING:
@@ -22,48 +19,48 @@ if TYPE_CHECKING:
 
 def snapshot(stream: "KVStream", prefix: str, entries: dict[str, Entry]) -> dict[str, Any] | None:
     """Adds views of the stream's tensors to `entries`, and returns the rest of its state."""
-    if not (engine := stream._engine):
+    if not (rows := stream._snapshots()):
         return None
-    store, layout = engine.store, engine.store.layout
-    with working_on(store.device):
-        store.sequences.synchronize()
-        synchronize(store.device)
-        sealed = store.sealed()
-        heads, pages = store.window.shape[1], max(map(len, sealed)) * layout.group_pages
-        history = torch.stack(engine.selector.histories)[..., :pages]
-    entries[f"{prefix}.window"] = Entry.of(store.window)
-    entries[f"{prefix}.counts"] = Entry.of(store.counts[:, : store.sequences.length + 1])
-    entries[f"{prefix}.history"] = Entry.of(history)
-    if engine.pool.policy == FORECAST:
-        entries[f"{prefix}.forecast"] = Entry.of(engine.pool.scores[..., :pages])
-    shares = _shares(sealed)
-    for row, (groups, (_, shared)) in enumerate(zip(sealed, shares, strict=True)):
-        stretches, count = list(runs(groups[shared:])), len(groups) - shared
-        entries[f"{prefix}.pages.{row}"] = Entry(
+    first = rows[0]
+    layout, heads = first.layout, len(first.window)
+    pages = max(len(row.groups) for row in rows) * layout.group_pages
+
+    def stacked(parts: list[Any], dim: int) -> Entry:
+        return Entry.of(
+            torch.stack([pad(part, (0, pages - part.shape[-1])) for part in parts], dim)
+        )
+
+    entries[f"{prefix}.window"] = Entry.of(torch.stack([row.window for row in rows]))
+    entries[f"{prefix}.counts"] = Entry.of(pad(stream._real().cumsum(1).int(), (1, 0)))
+    entries[f"{prefix}.history"] = stacked([row.history for row in rows], 1)
+    if first.forecast is not None:
+        entries[f"{prefix}.forecast"] = stacked([row.forecast for row in rows], 0)
+    shares = _shares(rows)
+    for number, (row, (_, shared)) in enumerate(zip(rows, shares, strict=True)):
+        pieces, count = row.pieces(shared), len(row.groups) - shared
+        entries[f"{prefix}.pages.{number}"] = Entry(
             torch.uint8,
             (count, heads, layout.group_pages, layout.page_bytes),
-            [chunk.pages[span] for chunk, span in stretches],
+            [piece[0] for piece in pieces],
         )
-        entries[f"{prefix}.headers.{row}"] = Entry(
-            torch.uint8,
-            (count, heads, layout.header_bytes),
-            [chunk.digests[span, :, : layout.header_bytes] for chunk, span in stretches],
+        entries[f"{prefix}.headers.{number}"] = Entry(
+            torch.uint8, (count, heads, layout.header_bytes), [piece[1] for piece in pieces]
         )
     return {
         "heads": heads,
         "head_dim": layout.head_dim,
-        "dtype": str(store.window.dtype).removeprefix("torch."),
-        "raw_from": store.raw_from,
-        "forecast": engine.pool.policy == FORECAST,
+        "dtype": str(first.window.dtype).removeprefix("torch."),
+        "raw_from": [row.raw_from for row in rows],
+        "forecast": first.forecast is not None,
         "shares": shares,
     }
 
 
-def _shares(rows: Sequence[Sequence[SealedGroup]]) -> list[tuple[int, int]]:
+def _shares(rows: Sequence[Snapshot]) -> list[tuple[int, int]]:
     """For each row, the earlier row with which it shares the most leading groups, and how many."""
     shares = []
-    for row, groups in enumerate(rows):
-        counts = [shared_prefix(groups, earlier) for earlier in rows[:row]] or [0]
+    for number, row in enumerate(rows):
+        counts = [shared_prefix(row.groups, earlier.groups) for earlier in rows[:number]] or [0]
         shares.append((counts.index(max(counts)), max(counts)))
     return shares
 
@@ -82,22 +79,12 @@ def restore(
     heads, head_dim, dtype = state["heads"], state["head_dim"], DTYPES[state["dtype"]]
     if type(heads) is not int or type(head_dim) is not int or min(heads, head_dim) < 1:
         raise DamagedError("its head sizes are impossible")
-    width = stream._options.layout(head_dim).width
-    window = archive.tensor(f"{prefix}.window", dtype, None, heads, 2, WINDOW, width)
-    stream._adopt_shape(heads, head_dim)
-    with working_on(device):
-        engine = Engine.empty(stream._options, (len(window), heads, head_dim), dtype, device)
-        engine.store.window.copy_(window)
-        engine.store.journal.run(_restore_store, engine.store, archive, prefix, state)
-        _restore_selections(engine, archive, prefix, state["forecast"])
-    stream._adopt(engine)
-
-
-def _restore_store(store: Store, archive: Archive, prefix: str, state: dict[str, Any]) -> None:
-    counts = archive.tensor(f"{prefix}.counts", torch.int32, batch := len(store.window), None)
+    layout = stream._options.layout(head_dim)
+    window = archive.tensor(f"{prefix}.window", dtype, None, heads, 2, WINDOW, layout.width)
+    counts = archive.tensor(f"{prefix}.counts", torch.int32, batch := len(window), None)
     if not counts.numel() or counts[:, 0].any() or (counts.diff() & ~1).any():
         raise DamagedError("its lengths are impossible")
-    length, cells = counts.shape[1] - 1, counts[:, -1].tolist()
+    cells = counts[:, -1].tolist()
     raw_from = [
         min(max(cell, FIRST), first_recent(n))
         for cell, n in zip(state["raw_from"], cells, strict=False)
@@ -108,36 +95,38 @@ def _restore_store(store: Store, archive: Archive, prefix: str, state: dict[str,
     shares = state["shares"] if archive.version > 1 else [(0, 0)] * batch
     if len(shares) != batch or not all(_may_share(sealed, *item) for item in enumerate(shares)):
         raise DamagedError("its shared pages are impossible")
+    # Neither can be wrong in a way that harms: one sways the selector, and one the evictions.
+    history = archive.tensor(f"{prefix}.history", torch.int64, None, batch, heads, None)
+    if not 0 < len(history) <= 1024:
+        raise DamagedError("its selections are impossible")
+    scores: Tensor | None = None
+    if state["forecast"]:
+        scores = archive.tensor(f"{prefix}.forecast", torch.float32, batch, heads, None)
+        scores = scores.nan_to_num(0).clamp(0, 1).abs()
 
-    own = [count - shared for count, (_, shared) in zip(sealed, shares, strict=True)]
-    layout, heads = store.layout, store.window.shape[1]
-    stored = [
-        archive.sliced(
-            f"{prefix}.pages.{row}",
-            torch.uint8,
-            count,
-            heads,
-            layout.group_pages,
-            layout.page_bytes,
-        )
-        for row, count in enumerate(own)
-    ]
-    store.widen(round_up(length, GROWTH))
-    store.sequences.extend(counts[:, 1:])
-    store.adopt_groups(shares, own)
-    store.raw_from = raw_from
-    for row, ((_, shared), count) in enumerate(zip(shares, own, strict=True)):
+    rows: list[Snapshot] = []
+    for row, (source, shared) in enumerate(shares):
+        count, shape = sealed[row] - shared, (heads, layout.group_pages, layout.page_bytes)
+        stored = archive.sliced(f"{prefix}.pages.{row}", torch.uint8, count, *shape)
         size = layout.header_bytes if archive.version > 1 or layout.key_codec == Q4 else 0
         headers = archive.tensor(f"{prefix}.headers.{row}", torch.uint8, count, heads, size)
         headers = pad(headers, (0, layout.header_bytes - size))  # version 1 levelled only q4
-        first = 0
-        for chunk, span in runs(store.groups[row][shared:]):
-            end = first + span.stop - span.start
-            chunk.pages[span] = stored[row][first:end]
-            chunk.digests[span, :, : layout.header_bytes] = headers[first:end]
-            first = end
-        if count:
-            store.kernels.sketch(store, row, shared, count)
+        spans = (slice(first, min(first + 64, count)) for first in range(0, count, 64))
+        rows.append(
+            imported(
+                stream._options,
+                head_dim,
+                device,
+                cells=cells[row],
+                raw_from=raw_from[row],
+                window=window[row],
+                history=history[:, row],
+                forecast=None if scores is None else scores[row],
+                shared=rows[source].groups[:shared] if shared else (),
+                pieces=[(stored[span], headers[span]) for span in spans],
+            )
+        )
+    stream._hold(rows, counts.diff() > 0)
 
 
 def _may_share(sealed: list[int], row: int, share: Sequence[Any]) -> bool:
@@ -145,22 +134,3 @@ def _may_share(sealed: list[int], row: int, share: Sequence[Any]) -> bool:
         return False
     source, count = share
     return 0 <= source < max(row, 1) and 0 <= count <= (row and min(sealed[row], sealed[source]))
-
-
-def _restore_selections(engine: Engine, archive: Archive, prefix: str, forecast: bool) -> None:
-    """Neither can be wrong in a way that harms: one sways the selector, and one the evictions."""
-    shape, pages = engine.store.lengths.shape, engine.store.pages
-    history = archive.tensor(f"{prefix}.history", torch.int64, None, *shape, None)
-    if not 0 < len(history) <= 1024:
-        raise DamagedError("its selections are impossible")
-    engine.selector.histories = [_fitted(bits, pages, engine.store.device) for bits in history]
-    if forecast and engine.pool.policy == FORECAST:
-        scores = archive.tensor(f"{prefix}.forecast", torch.float32, *shape, None)
-        scores = scores.nan_to_num(0).clamp(0, 1).abs()
-        engine.pool.scores = _fitted(scores, pages, engine.store.device)
-
-
-def _fitted(saved: Tensor, pages: int, device: torch.device) -> Tensor:
-    fitted = saved.new_zeros(*saved.shape[:-1], pages, device=device)
-    fitted[..., : saved.shape[-1]] = saved[..., :pages]
-    return fitted

@@ -6,11 +6,22 @@ from importlib.util import find_spec
 
 import torch
 
+from .._base.options import Options
+from ..kernels.backend import Kernels, load_kernels
+from ..kernels.layout import Layout
+from ..kernels.policy import POLICIES
+from ..kernels.support import check_support
+
+
+def kernels_for(options: Options, layout: Layout, device: torch.device) -> Kernels:
+    """On the meta device nothing runs, and buffers are only measured."""
+    backend = "reference" if device.type == "meta" else choose_backend(options.backend, device)
+    check_support(backend, layout, POLICIES[options.evict])
+    return load_kernels(backend)
+
 
 def choose_backend(backend: str, device: torch.device) -> str:
     has_triton = find_spec("triton") is not None
-    if device.type == "meta":
-        raise ValueError("device meta holds no data; move the inputs to a real device")
     if backend == "auto":
         if device.type == "cpu":
             return "cpu"

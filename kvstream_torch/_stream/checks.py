@@ -15,6 +15,8 @@ def check_kv(k: Tensor, v: Tensor, heads: int, head_dim: int, held: Tensor | Non
             f"k has shape {list(k.shape)}, but this stream has kv_heads={heads} and "
             f"head_dim={head_dim}: it must be [batch, {heads}, tokens, {head_dim}]"
         )
+    if k.is_meta and held is None:
+        raise ValueError("device meta holds no data; move the inputs to a real device")
     if k.dtype not in DTYPES.values():
         raise ValueError(f"k has dtype {k.dtype}; use float32, float16 or bfloat16")
     _check_tensor("v", v, 4, "that of k")

@@ -1,4 +1,4 @@
-"""How an operation on a stream is made all or nothing."""
+"""How an operation on a cache is made all or nothing."""
 
 import traceback
 from collections.abc import Callable, Iterable
@@ -35,8 +35,8 @@ class Journal:
     def run(self, operation: Callable[..., None], *args: Any) -> None:
         if self.undos:
             raise RuntimeError(
-                "the stream is in the middle of another call: neither a select hook nor a second "
-                "thread may change it. If an earlier call could not be undone, reset() the stream"
+                "the cache is in the middle of another call: neither a select hook nor a second "
+                "thread may change it. If an earlier call could not be undone, reset() the cache"
             )
         try:
             operation(*args)
@@ -44,17 +44,21 @@ class Journal:
                 self._outer.undos += self.undos
             self.undos.clear()
         except BaseException as error:
-            while self.undos:
-                try:  # noqa: SIM105 (Ctrl-C could strike inside `suppress` itself)
-                    self._undo()
-                except KeyboardInterrupt:
-                    pass  # the first error is on its way
+            self.undo()
             if isinstance(error, MemoryError | RuntimeError):  # torch's word for no memory
                 traceback.clear_frames(error.__traceback__)  # their variables hold what was taken
             raise
 
+    def undo(self) -> None:
+        """Plays the notes backwards. A second Ctrl-C does not stop it."""
+        while self.undos:
+            try:  # noqa: SIM105 (Ctrl-C could strike inside `suppress` itself)
+                self._play_back()
+            except KeyboardInterrupt:
+                pass  # the first error is on its way
+
     @torch.inference_mode()
-    def _undo(self) -> None:
+    def _play_back(self) -> None:
         while self.undos:
             undo, *arguments = self.undos[-1]
             undo(*arguments)
@@ -63,6 +67,11 @@ class Journal:
     def on_failure(self, *undo: Any) -> None:
         """Takes a function and its arguments."""
         self.undos.append(undo)
+
+    def put(self, items: list[Any], index: int, value: object) -> None:
+        """Sets one row's item. Its cost does not depend on the other rows."""
+        self.on_failure(items.__setitem__, index, items[index])
+        items[index] = value
 
     def keep_attributes(self, *owners: object) -> None:
         """Their attributes may now be replaced. A list or a dict may not be changed in place."""

@@ -53,8 +53,8 @@ def _attend_shape(name: Tensor, state: Tensor, q: Tensor, *rest: Any) -> Tensor:
 
 
 def _length(name: Tensor, state: Tensor) -> Tensor:
-    if engine := _streams[name.data_ptr()]._engine:
-        return engine.store.lengths[0, 0].to(name.device, torch.int64)
+    if rows := _streams[name.data_ptr()]._rows:
+        return rows.positions.lengths[0].to(name.device, torch.int64)
     return name.new_zeros((), dtype=torch.int64)
 
 

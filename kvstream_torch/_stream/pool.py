@@ -1,11 +1,13 @@
 """The device's cache of pages: one pool for each sequence and KV head."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from .._base.options import Options
 from .._base.ram import check_ram
-from .._base.tensors import reordered, resized_totals, widened
+from .._base.tensors import on_device, reordered, resized_totals, widened
 from ..kernels.buffers import PoolBuffers
 from ..kernels.layout import sealed_groups
 from ..kernels.policy import CLOCK, MISSES, POLICIES, gain_growth
@@ -15,7 +17,7 @@ from .store import Store
 
 class Pool(PoolBuffers):
     def __init__(
-        self, shape: tuple[int, int], page_bytes: int, options: Options, device: torch.device
+        self, shape: Sequence[int], page_bytes: int, options: Options, device: torch.device
     ) -> None:
         def per_pool(*size: int, dtype: torch.dtype = torch.int64) -> Tensor:
             return torch.zeros(*shape, *size, dtype=dtype, device=device)
@@ -39,50 +41,79 @@ class Pool(PoolBuffers):
         """Grows to serve this many pages, so that nothing is evicted below `resident`."""
         slots = min(pages, self.max_slots)
         if slots > self.data.shape[2]:
-            self._check_ram(len(self.data), slots)
-        self.data = widened(self.data, 2, slots)
+            self._check_ram(max(len(self._rows_in_use()), 1), slots)
+            self.data = self._wider_data(slots)
         self.page_in = widened(self.page_in, 2, slots, -1)
         self.used, self.ranks = widened(self.used, 2, slots), widened(self.ranks, 3, slots)
         self.slot_of = widened(self.slot_of, 2, pages, -1)
+        self.fit_scores(pages)
+
+    def fit_scores(self, pages: int) -> None:
         self.scores = widened(self.scores, 2, 0 if self.policy == CLOCK else pages)
+
+    def _rows_in_use(self) -> dict[int, int]:
+        """How many leading slots of each row may hold a page. A GPU is not asked."""
+        if not self.data.is_cpu or not self.page_in.numel():
+            return dict.fromkeys(
+                range(len(self.data) if self.page_in.numel() else 0), self.data.shape[2]
+            )
+        ends = ((self.page_in >= 0).any(1) * torch.arange(1, self.data.shape[2] + 1)).amax(1)
+        return {row: end for row, end in enumerate(ends.tolist()) if end}
+
+    def _wider_data(self, slots: int) -> Tensor:
+        """Empty slots are not written, so in RAM an idle or a short row takes next to none."""
+        data = self.data.new_empty(*self.data.shape[:2], slots, self.data.shape[3])
+        for row, end in self._rows_in_use().items():
+            data[row, :, :end] = self.data[row, :, :end]
+        return data
 
     def _check_ram(self, batch: int, slots: int) -> None:
         """A GPU refuses what it does not have. RAM is granted, and the process killed later."""
         if self.data.is_cpu:
             check_ram(batch * self.data.shape[1] * slots * self.data.shape[3])
 
-    def keep(self, journal: Journal) -> None:
-        """Notes all that `truncate` and `reorder` change."""
-        journal.keep_attributes(self)
-        journal.keep_contents(self.slot_of, self.page_in, self.scores, self.gain)
+    def empty(self, row: int, pages: int) -> None:
+        """Empties the slots of a row's pages from that number on."""
+        self.slot_of[row, :, pages:] = -1
+        self.page_in[row].masked_fill_(self.page_in[row] >= pages, -1)
 
-    def clear(self) -> None:
-        self.slot_of.fill_(-1)
-        self.page_in.fill_(-1)
+    def truncate(self, row: int, pages: int, end: int, journal: Journal) -> None:
+        """Forgets a row's pages from that number on. None is past `end`."""
+        scores = self.scores[row, :, pages:end]
+        journal.keep_contents(self.slot_of[row, :, pages:end], self.page_in[row], scores)
+        self.empty(row, pages)
+        scores.zero_()
 
-    def _empty_from(self, pages: list[int]) -> None:
-        """Empties the slots of each row's pages from that number on."""
-        limit = self.cursor.new_tensor(pages)[:, None, None]
-        numbers = torch.arange(self.slot_of.shape[2], device=limit.device)
-        self.page_in.masked_fill_(self.page_in >= limit, -1)
-        self.slot_of.masked_fill_(numbers >= limit, -1)
+    def vacate(self, row: int, pages: int, journal: Journal) -> None:
+        """Makes the pools of a row that had so many pages as new, but for their counters."""
+        blank = (
+            (self.slot_of[row, :, :pages], -1),
+            (self.scores[row, :, :pages], 0),
+            (self.page_in[row], -1),
+            (self.used[row], 0),
+            (self.cursor[row], 0),
+            (self.gain[row], 1),
+        )
+        for tensor, value in blank:
+            if tensor.numel():
+                journal.keep_contents(tensor)
+                tensor.fill_(value)
 
-    def truncate(self, pages: list[int]) -> None:
-        """Forgets each row's pages from that number on."""
-        self._empty_from(pages)
-        for row, count in enumerate(pages):
-            self.scores[row, :, count:] = 0
-
-    def reorder(self, rows: Tensor, unchanged: list[int]) -> None:
+    def reorder(self, rows: Tensor, unchanged: list[int], journal: Journal) -> None:
         """Scores follow their sequence. Slots stay put, unless the batch changes size, and keep
         each row's first `unchanged` pages."""
+        journal.keep_attributes(self)
+        journal.keep_contents(self.slot_of, self.page_in, self.scores, self.gain)
         if len(rows) != len(self.data):
             self._check_ram(len(rows), self.data.shape[2])
             for name in ("data", "slot_of", "page_in", "used", "cursor", "ranks"):
                 setattr(self, name, getattr(self, name)[rows])
             self.counters = resized_totals(self.counters, len(rows))
         self.scores, self.gain = reordered(self.scores, rows), reordered(self.gain, rows)
-        self._empty_from(unchanged)
+        limit = on_device(unchanged, rows.device, torch.int64)[:, None, None]
+        numbers = torch.arange(self.slot_of.shape[2], device=rows.device)
+        self.page_in.masked_fill_(self.page_in >= limit, -1)
+        self.slot_of.masked_fill_(numbers >= limit, -1)
 
     def has_evicted(self) -> bool:
         """Whether some pool has read more pages than it has slots. This waits for the device."""
@@ -98,9 +129,11 @@ class Pool(PoolBuffers):
             (self.scores.isfinite() & (self.scores >= 0)).all(), "scores are finite, not negative"
         )
 
-    def check_contents(self, store: Store) -> None:
-        require(self.cursor.shape == store.lengths.shape, "there is a pool for each row and head")
-        for row, cells in enumerate(store.sequences.cells_at(store.sequences.length)):
+    def check_contents(self, store: Store, lengths: Sequence[int]) -> None:
+        require(
+            self.cursor.shape == store.window.shape[:2], "there is a pool for each row and head"
+        )
+        for row, cells in enumerate(lengths):
             heads, slots = (self.page_in[row] >= 0).nonzero().unbind(1)
             if not len(slots):
                 continue

@@ -1,64 +1,82 @@
 """Which pages each query attends to. Nothing here looks at the pool."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .._base.options import Options
 from .._base.tensors import reordered, resized_totals, tensor_bytes, widened
-from ..kernels.buffers import Call, Choice, Estimate, Misses, Past, Query, Ranking, Selection
-from ..kernels.layout import HISTORY
+from ..kernels.buffers import Call, Choice, Estimate, Misses, Past, Query, Ranking, Selection, Step
+from ..kernels.layout import HISTORY, sealed_groups
 from ..kernels.rule import GRADES, SPAN, listed_groups, room_for_pages
 from .store import Store
 
 _SPLIT_CELLS = 128
 _MAX_SPLITS = 32
+_SCRATCH = ("estimate", "ranking", "choice", "call", "misses")  # the parts of a Selection
 
 
 class Selector:
     def __init__(self, store: Store, options: Options) -> None:
         self.store, self.options = store, options
-        shape = store.lengths.shape
+        shape = store.window.shape[:2]
         self.coverage = torch.zeros(*shape, 2, dtype=torch.int64, device=store.device)
-        # [B, H, pages] for each reader: each layer that shares this store sticks to its own pages.
+        # [R, H, pages] for each reader: each layer that shares this store sticks to its own pages.
         self.histories = [self.coverage.new_zeros(*shape, 0)]
-        self._single: Selection | None = None  # kept, so that a decode step allocates nothing
+        # Scratch for steps of one token, kept so that they allocate nothing. The one for every
+        # row owns the memory, and those for fewer entries are its beginning.
+        self._singles: dict[int, Selection] = {}
         self._single_shape = (0, 0)
 
     def fit(self) -> None:
         """Grows with the store's table."""
         if self.histories[0].shape[2] < self.store.pages:
             self.histories = [widened(bits, 2, self.store.pages) for bits in self.histories]
-            self._single = None
+            self._singles = {}
 
-    def pick(self, query: Query, indices: Tensor | None, reader: int) -> Selection:
-        store, kernels = self.store, self.store.kernels
+    def histories_to(self, reader: int) -> list[Tensor]:
         while reader >= len(self.histories):
             self.histories = [*self.histories, torch.zeros_like(self.histories[0])]
-        if indices is not None and indices.dim() == 3:
-            indices = indices[:, None]
-        members, tokens = query.q.shape[1] // store.lengths.shape[1], query.q.shape[2]
-        selection = self.buffers(members, tokens, 1 if indices is None else indices.shape[1])
-        past = selection.past
-        if past.history is not self.histories[reader] or past.coverage is not self.coverage:
-            selection.past = Past(self.histories[reader], self.coverage)
-        if indices is not None and selection.choice.visible is not None:
-            kernels.mark(store, indices, selection.choice.visible)
+        return self.histories
+
+    def pick(
+        self,
+        step: Step,
+        query: Query,
+        reader: int,
+        mark: Callable[[Tensor], None] | None = None,
+        marked: int = 1,
+    ) -> Selection:
+        store, history = self.store, self.histories_to(reader)[reader]
+        selection = self.buffers(step, query.q.shape[1] // store.heads, marked)
+        if selection.past.history is not history or selection.past.coverage is not self.coverage:
+            selection.past = Past(history, self.coverage)
+        if mark and selection.choice.visible is not None:
+            mark(selection.choice.visible)
         elif selection.rule.budget:
-            kernels.scan(store, query, selection)
-        kernels.select(store, selection)
+            store.kernels.scan(store, query, selection)
+        store.kernels.select(store, selection)
         return selection
 
-    def buffers(self, members: int, tokens: int, marked_heads: int = 1) -> Selection:
-        """For `members` query heads to a KV head, and indices with `marked_heads` heads."""
-        if tokens > 1:
-            return self._allocate(members, tokens, marked_heads)
-        if self._single is None or self._single_shape != (members, marked_heads):
-            self._single = None
-            self._single_shape = members, marked_heads
-            self._single = self._allocate(members, 1, marked_heads)
-        return self._single
+    def buffers(self, step: Step, members: int, marked: int = 1) -> Selection:
+        """For `members` query heads to a KV head, and a caller's indices with `marked` heads."""
+        (entries, columns), rows = step.entries.shape, len(self.coverage)
+        if columns > 3:
+            return self._allocate(step, entries, members, marked)
+        if self._single_shape != (members, marked) or not self._singles:
+            self._singles, self._single_shape = {}, (members, marked)
+            self._singles = {rows: self._allocate(step, rows, members, marked)}
+        if (selection := self._singles.get(entries)) is None:
+            selection = self._singles[entries] = _leading(self._singles[rows], entries)
+        if selection.step is not step:
+            selection.step = step
+        return selection
 
-    def _allocate(self, members: int, tokens: int, marked_heads: int) -> Selection:
+    def _allocate(self, step: Step, entries: int, members: int, marked: int) -> Selection:
+        tokens = step.entries.shape[1] - 2
         store, budget, pages = self.store, self.options.limit, self.store.pages
         most = min(pages, room_for_pages(budget, store.layout.page)) if budget else pages
         called = min(pages, most * tokens)
@@ -66,11 +84,11 @@ class Selector:
         splits = min(budget // _SPLIT_CELLS, _MAX_SPLITS) if budget else _MAX_SPLITS
 
         def per_pool(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
-            return torch.empty(*store.lengths.shape, *shape, dtype=dtype, device=store.device)
+            return torch.empty(entries, store.heads, *shape, dtype=dtype, device=store.device)
 
         visible = None
         if self.options.selector is None:
-            shape = (len(store.counts), marked_heads, tokens, store.counts.shape[1] - 1)
+            shape = (entries, marked, tokens, store.room)
             visible = torch.empty(shape, dtype=torch.uint8, device=store.device)
         rule, groups = self.options.rule(store.layout), pages // store.layout.group_pages
         listed = listed_groups(rule.shortlist, groups)
@@ -82,6 +100,7 @@ class Selector:
         sums = store.layout.width + 2
         return Selection(
             rule,
+            step,
             Past(self.histories[0], self.coverage),
             Estimate(scores, group_scores, per_pool(tokens, listed if listed < groups else 0)),
             Ranking(
@@ -96,29 +115,34 @@ class Selector:
             partials=per_pool(tokens, splits + 1, members, sums, dtype=torch.float32),
         )
 
-    def forget(self, fewer: list[int], more: list[int]) -> None:
-        """Clears what was chosen for the cells between two counts of each row."""
-        for row, (start, end) in enumerate(zip(fewer, more, strict=True)):
-            cells = range(start + 1, min(end, start + HISTORY) + 1)
-            bits = sum(1 << cell % HISTORY for cell in cells)
-            for history in self.histories:
-                history[row] &= ~(bits - (bits >> 63 << 64))  # as a signed int64
+    def forget(self, row: int, fewer: int, more: int) -> None:
+        """Clears what was chosen for a row's cells between two counts."""
+        pages = sealed_groups(more) * self.store.layout.group_pages
+        for history in self.histories:
+            history[row, :, :pages] &= ~bits_between(fewer, more)
 
     def reorder(self, rows: Tensor) -> None:
         self.histories = [reordered(history, rows) for history in self.histories]
         if len(rows) != len(self.coverage):
-            self.coverage, self._single = resized_totals(self.coverage, len(rows)), None
+            self.coverage, self._singles = resized_totals(self.coverage, len(rows)), {}
 
     def device_bytes(self) -> int:
         held = [self.coverage, *self.histories]
-        if single := self._single:
-            for part in (
-                single,
-                single.estimate,
-                single.ranking,
-                single.choice,
-                single.call,
-                single.misses,
-            ):
+        if single := self._singles.get(len(self.coverage)):
+            for part in (single, *(getattr(single, name) for name in _SCRATCH)):
                 held += vars(part).values()
         return tensor_bytes(*held)
+
+
+def bits_between(fewer: int, more: int) -> int:
+    """The history's bits of the queries that saw more cells than `fewer`, up to `more`."""
+    bits = sum(1 << cell % HISTORY for cell in range(fewer + 1, min(more, fewer + HISTORY) + 1))
+    return bits - (bits >> 63 << 64)  # as a signed int64
+
+
+def _leading(selection: Selection, entries: int) -> Selection:
+    def cut(part: Any) -> Any:
+        tensors = {name: t for name, t in vars(part).items() if isinstance(t, Tensor)}
+        return replace(part, **{name: tensor[:entries] for name, tensor in tensors.items()})
+
+    return replace(cut(selection), **{name: cut(getattr(selection, name)) for name in _SCRATCH})

@@ -17,10 +17,13 @@ from .._base.tensors import plain, working_on
 from .._saving.stream_file import load_stream, save_stream
 from ..kernels.buffers import Query
 from . import checks
-from .engine import Engine, Job
+from .equal_rows import EqualRows
 from .hooks import Hook
 from .journal import Journal
+from .layer import Attention, LayerShape
 from .operators import Ticket
+from .prefill.ending import announced_length
+from .snapshot import Snapshot
 from .stats import Stats
 
 _MAX_HEAD_DIM = 512
@@ -33,11 +36,13 @@ class KVStream(torch.nn.Module):
     until `reset`. A call that raises leaves the stream as it was; after Ctrl-C it is either as it
     was or as the whole call would leave it.
 
-    The members with one underscore are for the rest of this package, which leaves `_engine` alone.
+    The members with one underscore are for the rest of this package, which leaves `_rows` alone.
     """
 
-    _engine: Engine | None  # None until the first call
+    _rows: EqualRows | None  # None until the first call
     _reserved: int  # positions that the first call will reserve
+    _room = 0  # and those for which it will make tables and a pool
+    _prompt_length: int | None = None  # where the prompt that is being read ends
     _ticket: Ticket
 
     def __init__(self, kv_heads: int, head_dim: int, **options: Any) -> None:
@@ -60,7 +65,7 @@ class KVStream(torch.nn.Module):
         device, since an int would be a constant of the graph."""
         if torch.compiler.is_dynamo_compiling():
             return cast(int, self._length_tensor())
-        return self._engine.length if self._engine else 0
+        return self._rows.length if self._rows else 0
 
     def forward(
         self,
@@ -131,7 +136,11 @@ class KVStream(torch.nn.Module):
         out = q.new_empty(batch, tokens, heads, head_dim)
         if tokens:
             kv, hooks = (plain(k), plain(v)), self._select_hooks.values()
-            self._run(k, Engine.attend, Job(query, kv, mask, indices, out, reader or 0, hooks))
+            call, end = (
+                Attention(query, kv, out, reader or 0, hooks),
+                self._prompt_length or announced_length(),
+            )
+            self._run(k, EqualRows.attend, call, mask, indices, end)
         return _NoBackward.apply(out, q, k, v) if _wants_gradients(q, k, v) else out
 
     @torch.compiler.disable
@@ -139,7 +148,7 @@ class KVStream(torch.nn.Module):
         """Stores k and v without attending."""
         mask = self._check_input(k, v, mask)
         if k.shape[2]:
-            self._run(k, Engine.append, plain(k), plain(v), mask)
+            self._run(k, EqualRows.append, plain(k), plain(v), mask)
 
     @torch.compiler.disable
     def reserve(self, tokens: int, *, recapture: bool = False) -> None:
@@ -149,27 +158,27 @@ class KVStream(torch.nn.Module):
         and is the caller's promise never to replay that graph again.
         """
         tokens = parse_size("tokens", tokens, least=0)
-        if not self._engine:
+        if not self._rows:
             self._reserved = max(self._reserved, tokens)
             return
-        if recapture and self._engine.captured:
-            self._adopt(self._engine)
-        with working_on(self._engine.store.device):
-            self._engine.reserve(tokens, recapture)
+        if recapture and self._rows.captured:
+            self._adopt(self._rows)
+        with working_on(self._rows.device):
+            self._rows.reserve(tokens, recapture)
 
     @torch.compiler.disable
     def truncate(self, length: int) -> None:
         """Keeps the first `length` positions. Going back 16 or fewer restores every bit."""
         length = parse_size("length", length, least=0, most=self.length)
-        if self._engine and length < self.length:
+        if self._rows and length < self.length:
             self._events["rollback"] += 1
-            with working_on(self._engine.store.device):
-                self._engine.truncate(length)
+            with working_on(self._rows.device):
+                self._rows.truncate(length)
 
     @torch.compiler.disable
     def reorder(self, rows: Tensor | Sequence[int]) -> None:
         """Makes sequence i a copy of sequence `rows[i]`, as beam search does. Pages are shared."""
-        if not self._engine:
+        if not self._rows:
             return
         listed = rows.tolist() if isinstance(rows, Tensor) else rows
         if not isinstance(listed, Sequence) or not listed:
@@ -177,15 +186,16 @@ class KVStream(torch.nn.Module):
         order = [parse_size("each of rows", row, least=0, most=self._batch - 1) for row in listed]
         if order != list(range(self._batch)):
             self._events["reorder"] += 1
-            with working_on(self._engine.store.device):
-                self._engine.reorder(order)
+            with working_on(self._rows.device):
+                self._rows.reorder(order)
 
     @torch.compiler.disable
     def reset(self) -> None:
         """Frees everything and zeroes the counters. Options and hooks stay."""
-        if self._engine:
+        if self._rows:
             self._events["reset"] += 1
         self._adopt(None)
+        self._room = 0
 
     @torch.compiler.disable
     def save(self, path: StrPath) -> None:
@@ -205,10 +215,10 @@ class KVStream(torch.nn.Module):
     @torch.compiler.disable
     def stats(self) -> Stats:
         """Counters and memory. This waits for the device."""
-        if not self._engine:
+        if not self._rows:
             return Stats()
-        with working_on(self._engine.store.device):
-            return self._engine.stats()
+        with working_on(self._rows.device):
+            return self._rows.stats()
 
     def register_select_hook(self, hook: Hook) -> RemovableHandle:
         """Calls `hook(selected)` before each resolve call that names a page.
@@ -230,41 +240,41 @@ class KVStream(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._adopt(self._engine, self._reserved)
+        self._adopt(self._rows, self._reserved)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Shares the sealed pages. Select hooks stay with the original."""
-        return self._with_engine(Engine.copy, memo)
+        return self._with_rows(EqualRows.copy, memo)
 
     @property
     def _prefill_cells(self) -> float | None:
         """The mean number of cells that a query attended to, in prefill that was not stepwise."""
-        cells, queries = self._engine.prefill_tally.tolist() if self._engine else (0, 0)
+        cells, queries = self._rows.layer.prefill_tally.tolist() if self._rows else (0, 0)
         return cells / queries if queries else None
 
     @property
     def _batch(self) -> int:
         """0 until the first call."""
-        return len(self._engine.store.groups) if self._engine else 0
+        return len(self._rows.layer.store.groups) if self._rows else 0
 
     @property
     def _device(self) -> torch.device | None:
-        return self._engine.store.device if self._engine else None
+        return self._rows.device if self._rows else None
 
     @property
     def _dtype(self) -> torch.dtype | None:
-        return self._engine.store.window.dtype if self._engine else None
+        return self._rows.layer.store.window.dtype if self._rows else None
 
     @property
     def _padded(self) -> bool:
         """Whether a row holds padding. This never waits for a GPU, so there it can miss padding
         that only the masks of the latest decode steps have brought."""
-        return self._engine is not None and self._engine.store.sequences.padded()
+        return self._rows is not None and self._rows.positions.padded()
 
     @property
     def _evicted(self) -> bool:
         """Whether a pool has been too small for the pages that it read."""
-        return self._engine is not None and self._engine.pool.has_evicted()
+        return self._rows is not None and self._rows.layer.pool.has_evicted()
 
     def _length_tensor(self) -> Tensor:
         """`length` as an int64 scalar on the device, which neither waits nor breaks a graph."""
@@ -273,9 +283,9 @@ class KVStream(torch.nn.Module):
     @torch.compiler.disable
     def _real(self) -> Tensor:
         """bool [batch, length], False for padding."""
-        if not self._engine:
+        if not self._rows:
             return torch.zeros(0, 0, dtype=torch.bool)
-        return self._engine.store.sequences.real(self.length)
+        return self._rows.positions.real(self.length)
 
     @torch.compiler.disable
     def _read(self) -> tuple[Tensor, Tensor]:
@@ -283,79 +293,138 @@ class KVStream(torch.nn.Module):
         Padding is zero."""
         shape = (self._batch, self._kv_heads, 2, self.length, self._head_dim)
         kv = torch.zeros(shape, dtype=self._dtype, device=self._device)
-        if self._engine:
+        if self._rows:
             with working_on(kv.device):
-                self._engine.read(kv)
+                self._rows.read(kv)
         return kv[:, :, 0], kv[:, :, 1]
+
+    @torch.compiler.disable
+    def _snapshots(self) -> list[Snapshot]:
+        """One for each row, without its padding."""
+        if not self._rows:
+            return []
+        with working_on(self._rows.device):
+            return self._rows.snapshots()
+
+    @torch.compiler.disable
+    def _hold(self, snapshots: Sequence[Snapshot], real: Tensor | None = None) -> None:
+        """Drops what the rows hold, and gives each a sequence, whose pages it shares. `real` is
+        bool [batch, length], False for padding, which by default comes first. With no snapshots,
+        the rows stay, empty.
+
+        If the batch, dtype and device are the same, no buffer moves, so a CUDA graph stays valid.
+        """
+        rows = self._rows
+        if rows and rows.positions.length:
+            self._events["reset"] += 1
+        form = self._batch, self._dtype, self._device
+        wanted = (
+            (len(snapshots), snapshots[0].window.dtype, snapshots[0].device) if snapshots else form
+        )
+        if rows and wanted == form:
+            with working_on(rows.device):
+                rows.hold(snapshots, real)
+        elif snapshots:
+            first, reserved = snapshots[0], self._reserved
+            self._adopt(None, reserved)
+            self._adopt_shape(len(first.window), first.layout.head_dim)
+            with working_on(first.device):
+                rows = self._new_rows(len(snapshots), first.window.dtype, first.device)
+                rows.hold(snapshots, real)
+                if reserved:
+                    rows.reserve(reserved)
+            self._adopt(rows)
+
+    @torch.compiler.disable
+    def _reserve_room(self, tokens: int) -> None:
+        """Makes tables and a pool for this length, but takes no RAM for pages. Up to there,
+        `reserve` then moves no buffer, even once a CUDA graph has captured a step."""
+        self._room = tokens
+        if self._rows:
+            with working_on(self._rows.device):
+                self._rows.reserve(0, room=tokens)
+
+    def _replayed(self, length: int) -> None:
+        """Says what length a CUDA graph's replays have reached. From now on `length` trusts the
+        caller to say so, and does not wait for the device."""
+        if self._rows:
+            self._rows.replayed(length)
 
     def _fork(self, length: int | None = None) -> Self:
         """A copy that is cheap to keep: it shares the sealed pages, and has an empty pool, zero
         counters and no spare room. It holds the first `length` positions, by default all."""
-        fork = self._with_engine(Engine.fork, {})
-        if length is None or length == self.length:
-            return fork
-        fork.truncate(length)
-        return fork._fork()
+        fork = self._with_rows(lambda rows: None, {})
+        real = self._real()[:, :length]
+        fork._hold(
+            [s.cut(n) for s, n in zip(self._snapshots(), real.sum(1).tolist(), strict=True)], real
+        )
+        return fork
 
     def _take(self, other: "KVStream") -> None:
         """Drops what this stream holds, and takes what another with the same options holds, which
         leaves that one empty. Select hooks stay where they are."""
-        engine, shape = other._engine, (other._kv_heads, other._head_dim)
+        rows, shape = other._rows, (other._kv_heads, other._head_dim)
         other.reset()
         self._adopt(None, self._reserved)
         self._adopt_shape(*shape)
-        self._adopt(engine, self._reserved)
+        self._adopt(rows, self._reserved)
 
     def _check(self) -> None:
         """Raises AssertionError if the parts of the stream disagree."""
-        if self._engine:
-            with working_on(self._engine.store.device):
-                self._engine.check()
+        if self._rows:
+            with working_on(self._rows.device):
+                self._rows.check()
 
     def _adopt_shape(self, kv_heads: int, head_dim: int) -> None:
         """A model's config cannot say how many heads a tensor-parallel rank gets."""
-        if not self._engine:
+        if not self._rows:
             self._kv_heads = parse_size("kv_heads", kv_heads)
             self._head_dim = parse_size("head_dim", head_dim, most=_MAX_HEAD_DIM)
 
-    def _adopt(self, engine: Engine | None, reserved: int = 0) -> None:
-        """Takes a new ticket too, so that torch.compile replays no CUDA graph of the old engine."""
-        ticket = Ticket(self, engine.store.device if engine else torch.device("cpu"))
-        vars(self).update(_engine=engine, _reserved=reserved, _ticket=ticket)
+    def _adopt(self, rows: EqualRows | None, reserved: int = 0) -> None:
+        """Takes a new ticket too, so that torch.compile replays no CUDA graph of the old rows."""
+        ticket = Ticket(self, rows.device if rows else torch.device("cpu"))
+        vars(self).update(_rows=rows, _reserved=reserved, _ticket=ticket)
 
     @torch.compiler.disable
-    def _with_engine(self, copy_engine: Callable[[Engine], Engine], memo: dict[int, Any]) -> Self:
+    def _with_rows(
+        self, copy_rows: Callable[[EqualRows], EqualRows | None], memo: dict[int, Any]
+    ) -> Self:
         copy = memo[id(self)] = object.__new__(type(self))
         state: dict[str, Any] = deepcopy(
-            self.__getstate__() | {"_engine": None, "_select_hooks": OrderedDict()}, memo
+            self.__getstate__() | {"_rows": None, "_select_hooks": OrderedDict()}, memo
         )
-        if self._engine:
-            with working_on(self._engine.store.device):
-                state["_engine"] = copy_engine(self._engine)
+        if self._rows:
+            with working_on(self._rows.device):
+                state["_rows"] = copy_rows(self._rows)
         copy.__setstate__(state)
         return copy
 
     def _check_input(self, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor | None:
-        held = self._engine.store.window if self._engine else None
+        held = self._rows.layer.store.window if self._rows else None
         checks.check_kv(k, v, self._kv_heads, self._head_dim, held)
         return checks.checked_mask(mask, k)
 
     def _run(self, k: Tensor, method: Callable[..., None], *args: Any) -> None:
-        """A first call makes the engine, and keeps it only if the call succeeds."""
+        """A first call makes the rows, and keeps them only if the call succeeds."""
         with working_on(k.device):
-            if self._engine:
-                return method(self._engine, *args)
-            shape = (len(k), self._kv_heads, self._head_dim)
-            engine = Engine.empty(self._options, shape, k.dtype, k.device)
-            engine.reserve(self._reserved)
-            method(engine, *args)
-            self._adopt(engine)
+            if self._rows:
+                return method(self._rows, *args)
+            rows = self._new_rows(len(k), k.dtype, k.device)
+            method(rows, *args)
+            self._adopt(rows)
+
+    def _new_rows(self, batch: int, dtype: torch.dtype, device: torch.device) -> EqualRows:
+        shape = LayerShape(self._options, self._kv_heads, self._head_dim, dtype, device)
+        rows = EqualRows(shape, batch)
+        rows.reserve(self._reserved, room=self._room)
+        return rows
 
 
 def together(streams: Iterable[KVStream], operation: Callable[[Journal], None]) -> None:
     """Runs an operation that truncates, reorders or reserves several streams, and undoes all of it
     if it raises. In the journal that it is given, it can note how to undo changes of its own."""
-    Journal.span([stream._engine.store.journal for stream in streams if stream._engine], operation)
+    Journal.span([stream._rows.journal for stream in streams if stream._rows], operation)
 
 
 def _wants_gradients(q: Tensor, k: Tensor, v: Tensor) -> bool:

@@ -150,7 +150,7 @@ def test_generate_captures_a_cuda_graph():
     cache = StreamingCache(model, **SPARSE)
     cache.reserve(480)
     assert relative_error(generated_logits(model, cache, ids, tokens=80), expected) < 0.02
-    assert all(stream._engine.captured for stream in cache.streams.values())
+    assert all(stream._rows.captured for stream in cache.streams.values())
     assert cache.tokens.shape == (2, 479)
 
 

@@ -69,7 +69,7 @@ def test_a_step_is_fixed_launches_and_no_synchronisation(evict, monkeypatch):
             ]
         )
         launches.clear()
-    order = "_append _scan _grade _gather _select _resolve _fetch _attend _merge"
+    order = "_advance _append _scan _grade _gather _select _resolve _fetch _attend _merge"
     assert " ".join(launch[0] for launch in steps[0]) == order
     assert all(step == steps[0] for step in steps)
 

@@ -8,7 +8,7 @@ from benchmarks import plain_replay
 from kvstream_torch._base.options import Options
 from kvstream_torch._stream.pool import Pool
 from kvstream_torch.kernels.backend import load_kernels
-from kvstream_torch.kernels.buffers import Call, Misses
+from kvstream_torch.kernels.buffers import Call, Misses, Step
 from kvstream_torch.kernels.policy import POLICIES
 from tests.helpers import BACKENDS, TRITON, device_of
 
@@ -33,7 +33,8 @@ class Resolver:
         counts, sealed = ints([len(call) for call in calls]), ints([self.pages] * len(calls))
         misses = Misses(torch.full_like(called, -7), ints([-7] * len(calls)))
         call = Call(called, counts, sealed, weights=nearness, nearness=nearness)
-        self.kernels.resolve(self.pool, SimpleNamespace(call=call, misses=misses))
+        step = Step(ints([0, 0, 1]))
+        self.kernels.resolve(self.pool, SimpleNamespace(step=step, call=call, misses=misses))
         lists = zip(misses.pages[0], misses.counts[0], strict=True)
         return [missed[:count].tolist() for missed, count in lists]
 

@@ -47,7 +47,9 @@ def test_each_kernel_of_a_prefill(backend, format, monkeypatch):
         reference.attend_tiles(store, query, tiles, chosen, expected)
         compared.append(relative_error(out[own], expected[own]) < tolerance)
 
-    stream._engine.store.kernels = replace(ours, weigh_tiles=weigh_tiles, attend_tiles=attend_tiles)
+    stream._rows.layer.store.kernels = replace(
+        ours, weigh_tiles=weigh_tiles, attend_tiles=attend_tiles
+    )
     extras = {
         "int8": {"sinks": 5 + torch.randn(heads * members).to(device_of(backend))},
         "fp16": {"softcap": 3.0},

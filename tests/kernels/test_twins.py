@@ -1,13 +1,14 @@
 """Each tuned kernel against its reference, on the same inputs."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 import triton.language as tl
 
 from kvstream_torch.kernels.backend import load_kernels
-from kvstream_torch.kernels.buffers import Query
+from kvstream_torch.kernels.buffers import Query, Step
 from kvstream_torch.kernels.layout import sealed_groups
 from tests.helpers import (
     TRITON,
@@ -59,12 +60,18 @@ def test_each_kernel_of_a_step(backend, format):
             q, dim**-0.5, 3.0 * (format == "fp16"), sinks if sinks is None else sinks.to(device)
         )
         with torch.inference_mode():
-            stream._engine.reserve(LENGTH)
-            stream._engine.store.append(k, v, None)
-            chosen = indices if indices is None else indices.to(device)
-            sides.append((stream._engine, query, stream._engine.selector.pick(query, chosen, 0)))
+            stream.reserve(LENGTH)
+            layer, positions = stream._rows.layer, stream._rows.positions
+            step, kernels = Step(positions.counts.new_empty(1, 2 + DRAFT)), layer.store.kernels
+            kernels.advance(positions, None, step)
+            assert step.entries.tolist() == [[0, *range(LENGTH - DRAFT, LENGTH + 1)]]
+            assert positions.counts[0, : LENGTH + 1].tolist() == [*range(LENGTH + 1)]
+            assert positions.lengths.tolist() == [LENGTH]
+            kernels.append(layer.store, step, k, v)
+            mark = None if indices is None else partial(kernels.mark, positions, indices.to(device))
+            sides.append((layer, query, layer.selector.pick(step, query, 0, mark, heads)))
     with torch.inference_mode():
-        check_append_seal_and_sketch(*(engine.store for engine, _, _ in sides))
+        check_append_seal_and_sketch(*(layer.store for layer, _, _ in sides))
         check_scan_mark_and_select(*sides)
         check_fetch_and_attend(
             sides, 1e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps
@@ -72,8 +79,7 @@ def test_each_kernel_of_a_step(backend, format):
 
 
 def check_append_seal_and_sketch(ours, theirs):
-    for name in ("window", "lengths", "counts"):
-        assert torch.equal(getattr(ours, name).cpu(), getattr(theirs, name)), name
+    assert torch.equal(ours.window.cpu(), theirs.window)
     layout = ours.layout
     used = layout.value_scales_at + 2 * layout.page * layout.value_scales
     for index in range(sealed_groups(LENGTH)):
@@ -83,19 +89,19 @@ def check_append_seal_and_sketch(ours, theirs):
 
 
 def check_scan_mark_and_select(ours, theirs):
-    (_, _, a), (engine, _, b) = ours, theirs
+    (_, _, a), (layer, _, b) = ours, theirs
     if b.choice.visible is not None:
         assert torch.equal(*(x.choice.visible.cpu()[..., :LENGTH] for x in (a, b)))
     else:
         for token in range(DRAFT):
-            pages = sealed_groups(LENGTH - DRAFT + token + 1) * engine.store.layout.group_pages
+            pages = sealed_groups(LENGTH - DRAFT + token + 1) * layer.store.layout.group_pages
             columns = [*range(pages), -1]
             scores = (x.estimate.scores.cpu()[:, :, token][..., columns] for x in (a, b))
             torch.testing.assert_close(*scores, atol=0.02, rtol=1e-3)
         b.estimate.scores.copy_(a.estimate.scores)  # so that select sees no difference in rounding
         b.past.history.zero_()
         b.past.coverage.zero_()
-        load_kernels("reference").select(engine.store, b)
+        load_kernels("reference").select(layer.store, b)
     check_same_choice(a, b)
 
 
@@ -115,8 +121,8 @@ def check_same_choice(a, b):
 
 def check_fetch_and_attend(sides, tolerance):
     outputs = []
-    for engine, query, selection in sides:
-        store, pool = engine.store, engine.pool
+    for layer, query, selection in sides:
+        store, pool = layer.store, layer.pool
         pool.data.fill_(255)  # NaN, in every format's scales
         store.kernels.resolve(pool, selection)
         store.kernels.fetch(store, pool, selection)
@@ -151,15 +157,16 @@ def test_both_passes_of_a_long_scan_and_the_threshold(backend, groups, dim, memb
         device = device_of(name)
         stream = filled([x.to(device) for x in (q, k, v)], length, **options)
         with torch.inference_mode():
-            stream._engine.reserve(length)
-            selection = stream._engine.selector.buffers(members, draft)
+            stream._rows.reserve(length)
+            entries = torch.tensor([[0, *range(length - draft, length + 1)]], device=device)
+            selection = stream._rows.layer.selector.buffers(Step(entries.int()), members)
             selection.rule = selection.rule._replace(shortlist=5)
             listed = selection.choice.counts.new_zeros(1, 1, draft, max(groups // 4, 5))
             selection.estimate.shortlist = listed
             selection.past.history[..., ::7] = 1 << (length - draft) % 64
             query = Query(q.to(device), dim**-0.5, softcap, None)
-            load_kernels(name).scan(stream._engine.store, query, selection)
-        sides.append((stream._engine.store, selection))
+            load_kernels(name).scan(stream._rows.layer.store, query, selection)
+        sides.append((stream._rows.layer.store, selection))
     (our_store, a), (their_store, b) = sides
     pages = 64 // page
     for token, sealed in enumerate(map(sealed_groups, range(length - draft + 1, length + 1))):

@@ -3,6 +3,7 @@
 Usage: python -m tests.programs.soak [OPERATIONS] [SEED]
 
 A second cache with another pool and policy gets the same operations, and must give the same bits.
+Half of the operations go to a packed cache, whose sequences come and go.
 The seed also picks the prefill mode: 0 is sparse, 1 dense and 2 stepwise.
 """
 
@@ -20,6 +21,7 @@ from kvstream_torch import StreamingCache
 from kvstream_torch._base.options import PREFILLS
 from tests.helpers import dense_attention, random_qkv, relative_error, same_bits
 from tests.hf.models import build
+from tests.programs.packed_soak import PackedSoak
 
 WEIGHTS = {
     "decode": 40,
@@ -117,7 +119,7 @@ class Soak:
 
     def fork(self):
         for stream in self.streams:
-            stream._take(stream._fork())
+            stream._hold(stream._snapshots(), stream._real())
 
     def reserve(self):
         self.rng.choice(self.streams).reserve(self.rng.randint(0, LONGEST))
@@ -156,9 +158,10 @@ class Soak:
 
 def main(operations=100_000, seed=0):
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        soak, peaks = Soak(seed, folder), []
+        soak, packed, peaks = Soak(seed, folder), PackedSoak(seed), []
         for tenth in range(1, 11):
-            soak.run(operations // 10)
+            soak.run(operations // 20)
+            packed.run(operations // 20)
             peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
             print(f"{tenth * operations // 10} operations: peak {peaks[-1]:.0f} MiB", flush=True)
     assert peaks[-1] < peaks[1] + 32, "memory grew"

@@ -103,8 +103,12 @@ def test_after_a_reserve_and_a_prompt_a_step_keeps_nothing_new(prompt, reserve_f
 
 
 def addresses(stream):
-    engine = stream._engine
-    held = [*vars(engine.store).values(), *vars(engine.pool).values(), *engine.selector.histories]
+    layer = stream._rows.layer
+    owners = layer.store, layer.pool, stream._rows.positions
+    held = [
+        *(value for owner in owners for value in vars(owner).values()),
+        *layer.selector.histories,
+    ]
     return [value.data_ptr() for value in held if torch.is_tensor(value)]
 
 
@@ -112,9 +116,9 @@ def test_no_buffer_moves_once_a_graph_is_captured():
     qkv = random_qkv(800, batch=2)
     stream = filled(qkv, 600, **SPARSE)
     with pytest.raises(ValueError, match="first call reserve"):
-        stream._engine._begin_capture(601)
+        stream._rows.begin_capture(601)
     stream.reserve(768)
-    stream._engine._begin_capture(601)  # what a step does under capture
+    stream._rows.begin_capture(601)  # what a step does under capture
     before = addresses(stream)
     for grow in (
         lambda: stream.reserve(769),
@@ -126,7 +130,7 @@ def test_no_buffer_moves_once_a_graph_is_captured():
             grow()
     stream.truncate(100)
     stream.reorder([1, 0])
-    assert stream._engine.store.capacity == 768  # the graph counts on that many
+    assert stream._rows.positions.capacity == 768  # the graph counts on that many
     stream.append(*part(qkv, 100, 768)[1:])
     with pytest.raises(ValueError, match="recapture=True"):
         decode(stream, qkv)

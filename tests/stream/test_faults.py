@@ -28,6 +28,10 @@ from tests.helpers import (
 QKV = random_qkv(670)
 
 
+def drop_last_group(store):
+    store.groups[0] = store.groups[0][:-1]
+
+
 @pytest.fixture
 def stream():
     """One token short of a seal. After the test, it must go on as an untouched one does."""
@@ -139,19 +143,20 @@ def test_indices_of_another_shape_are_refused(shape):
 @pytest.mark.parametrize(
     ("invariant", "spoil"),
     [
-        ("one length", lambda engine: engine.store.lengths.add_(1)),
-        ("table names", lambda engine: engine.store.table[0, 1].add_(16)),
-        ("number of rows", lambda engine: engine.store.arena.share(engine.store.groups[0][:1])),
-        ("whole capacity", lambda engine: engine.store.groups[0].pop()),
-        ("inverse", lambda engine: engine.pool.slot_of.fill_(0)),
-        ("page's bytes", lambda engine: engine.pool.data.add_(1)),
+        ("one length", lambda rows: rows.positions.lengths.add_(1)),
+        ("table names", lambda rows: rows.layer.store.table[0, 1].add_(16)),
+        ("holds one group", lambda rows: rows.layer.store.groups[0][0].chunk.places.reverse()),
+        ("whole capacity", lambda rows: drop_last_group(rows.layer.store)),
+        ("inverse", lambda rows: rows.layer.pool.slot_of.fill_(0)),
+        ("page's bytes", lambda rows: rows.layer.pool.data.add_(1)),
+        ("only sealed pages", lambda rows: rows.layer.selector.histories[0].fill_(1)),
     ],
 )
 def test_the_check_finds_a_broken_invariant(invariant, spoil):
     stream = filled(QKV, 650, **SPARSE)
     stream(*part(QKV, 650, 651))
     with torch.inference_mode():
-        spoil(stream._engine)
+        spoil(stream._rows)
     with pytest.raises(AssertionError, match=invariant):
         stream._check()
 
@@ -191,7 +196,7 @@ def test_an_interruption_at_any_kernel(stream, kernel):
     def interrupt(*args):
         raise KeyboardInterrupt
 
-    store = stream._engine.store
+    store = stream._rows.layer.store
     kernels, store.kernels = store.kernels, replace(store.kernels, **{kernel: interrupt})
     with pytest.raises(KeyboardInterrupt):
         stream(*random_qkv(300 if kernel == "seal" else 3))
@@ -206,7 +211,7 @@ def test_ram_that_cannot_be_allocated(stream, monkeypatch):
 
     for owner, name, value in (
         (_ram, "available_ram", lambda: 2**20),
-        (_arena.mmap, "mmap", refuse),
+        (_ram.mmap, "mmap", refuse),
     ):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, value)
@@ -215,22 +220,19 @@ def test_ram_that_cannot_be_allocated(stream, monkeypatch):
 
 
 def test_ram_that_cannot_be_pinned_is_said_once(monkeypatch, recwarn):
-    empty, start = torch.empty, _arena.Arena.__init__
+    empty = torch.empty
 
     def cannot_pin(*size, pin_memory=False, **options):
         if pin_memory:
             raise RuntimeError("CUDA error: out of memory")
         return empty(*size, **options)
 
-    def wanting_to_pin(arena, *args):
-        start(arena, *args)
-        arena.pinned = True
-
     backend = "triton" if torch.cuda.is_available() else "cpu"
     qkv = random_qkv(610, backend=backend)
     expected = decode(filled(qkv, 600), qkv)
     monkeypatch.setattr(torch, "empty", cannot_pin)
-    monkeypatch.setattr(_arena.Arena, "__init__", wanting_to_pin)
+    monkeypatch.setattr(_arena, "needs_pinning", lambda device: True)
+    monkeypatch.setattr(_arena, "_arenas", weakref.WeakValueDictionary())
     _arena._warn_unpinned.cache_clear()
     for _ in range(2):
         torch.testing.assert_close(decode(filled(qkv, 600), qkv), expected)
@@ -256,7 +258,7 @@ def test_a_dropped_stream_frees_its_memory_without_the_collector():
     stream = filled(QKV, 650)
     decode(stream, QKV)
     held = [
-        weakref.ref(x) for x in (stream._engine.pool.data, *stream._engine.store.arena.references)
+        weakref.ref(x) for x in (stream._rows.layer.pool.data, *stream._rows.layer.store.groups[0])
     ]
     gc.disable()
     try:

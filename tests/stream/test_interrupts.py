@@ -90,6 +90,7 @@ OPERATIONS = {
     "reorder": (lambda stream: stream.reorder([1, 1]), {}),
     "widen the batch": (lambda stream: stream.reorder([1, 0, 1]), {}),
     "together": (cut_and_swap, {}),
+    "hold": (lambda stream: stream._hold(stream._snapshots()[::-1]), {}),
     "reset": (KVStream.reset, {}),
     "copy": (copy.deepcopy, {}),
 }

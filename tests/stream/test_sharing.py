@@ -9,7 +9,7 @@ from kvstream_torch import KVStream
 from kvstream_torch._base import ram
 from kvstream_torch._base.options import Options
 from kvstream_torch._stream import arena
-from kvstream_torch._stream.memory import held_bytes, planned_bytes
+from kvstream_torch._stream.memory import planned_bytes
 from tests.helpers import SPARSE, decode, filled, part, random_qkv, relative_error, same_bits
 
 
@@ -25,7 +25,7 @@ def test_reading_gives_every_position_with_zeros_at_padding():
     whole = torch.stack(stream._read(), 2)[0]
     for start, count in ((0, 7), (9, 100), (77, 4500), (4850, 150), (4990, 10)):
         piece = torch.empty(2, 2, count, 24)
-        stream._engine.store.read(0, start, piece)
+        stream._rows.layer.store.read(0, 5000, start, piece)
         assert torch.equal(piece, whole[:, :, start : start + count])
 
 
@@ -36,45 +36,80 @@ def test_padding_in_a_steps_mask_is_seen():
         assert stream._padded != real
 
 
-@pytest.mark.parametrize("length", [None, 650, 300])
-def test_a_fork_goes_on_as_its_original_would(length):
+@pytest.fixture(autouse=True)
+def own_arenas(monkeypatch):
+    monkeypatch.setattr(arena, "_arenas", weakref.WeakValueDictionary())
+
+
+@pytest.mark.parametrize("length", [655, 650, 300])
+def test_a_snapshot_goes_on_as_its_original_would(length):
     qkv = random_qkv(720)
     original = filled(qkv, 650, **SPARSE)
     original(*part(qkv, 650, 655))
-    fork, taker = original._fork(length), KVStream(1, 8, **SPARSE)
-    assert not fork.stats().lookups and not fork._engine.pool.data.numel()
-    taker._take(fork._fork())
-    original.truncate(fork.length)
-    expected = decode(original, qkv, 5)
-    for stream in (fork, taker):
+    snapshot = original._snapshots()[0].in_ram().cut(length)
+    fresh, used = KVStream(1, 8, **SPARSE), filled(other := random_qkv(1000), 990, **SPARSE)
+    decode(used, other)
+    original.truncate(length)
+    expected, pool = decode(original, qkv, 5), used._rows.layer.pool.data
+    for stream in (fresh, used):
+        stream._hold([snapshot])
         assert same_bits(decode(stream, qkv, 5), expected)
         stream._check()
+    assert used._rows.layer.pool.data is pool
 
 
-def test_forks_keep_little_that_they_do_not_use():
-    qkv, group_bytes = random_qkv(8192), 2 * 4 * Options().layout(32).page_bytes
+def test_snapshots_of_different_lengths_make_a_padded_batch():
+    qkv, lengths = random_qkv(620, batch=2), (600, 411)
+    alone = [filled([t[[row]] for t in qkv], n, **SPARSE) for row, n in enumerate(lengths)]
+    batch = KVStream(2, 32, **SPARSE)
+    batch._hold([stream._snapshots()[0] for stream in alone])
+    assert batch._real().sum(1).tolist() == [600, 411] and batch._real()[1, -411:].all()
+    out = batch(*part(qkv, 600, 605))
+    for row, stream in enumerate(alone):
+        assert same_bits(out[[row]], stream(*(t[[row]] for t in part(qkv, 600, 605))))
+    batch._hold([])
+    assert batch.length == batch.stats().host_bytes == 0
+    batch._check()
+
+
+def mapped_groups(snapshots):
+    return sum(len(chunk.pages) for chunk in {g.chunk for s in snapshots for g in s.groups})
+
+
+def test_snapshots_keep_little_that_they_do_not_use():
     original = KVStream(2, 32)
     original.reserve(100_000)
-    original.append(*qkv[1:])
-    forks = [original._fork(), original._fork(4096)]
-    assert held_bytes([original, *forks])[0] == original.stats().host_bytes
+    original.append(*random_qkv(8192)[1:])
+    chunks = weakref.WeakSet(group.chunk for group in original._rows.layer.store.groups[0])
+    (whole,) = original._snapshots()
     del original
-    assert held_bytes(forks)[0] == held_bytes(forks[:1])[0] == 128 * group_bytes
-    assert held_bytes(forks[1:])[0] == 64 * group_bytes
-    assert held_bytes(forks[1:])[1] < 64 * group_bytes
-    forks[0].append(*part(qkv, 0, 100)[1:])
-    assert held_bytes([forks[0]._fork()])[0] <= 132 * group_bytes
+    assert len(chunks) == 2 and mapped_groups([whole]) == 128
+    half = whole.cut(4096)
+    assert len(whole.blocks() | half.blocks()) == len(whole.groups) + 2
+    del whole
+    assert len(chunks) == 1 and mapped_groups([half]) == 64
 
 
-def test_groups_are_used_again_once_no_copy_holds_them():
+def test_groups_are_used_again_once_nothing_holds_them():
     qkv = random_qkv(2000)
     stream = filled(qkv, 2000)
-    fork, held = stream._fork(), stream.stats().host_bytes
+    kept = stream._snapshots()
+    first = {(group.chunk, group.index) for group in stream._rows.layer.store.groups[0]}
     for shared in (True, False):
         stream.truncate(300)
         stream.append(*part(qkv, 300)[1:])
-        assert (stream.stats().host_bytes > held) == shared
-        fork.reset()
+        places = {(group.chunk, group.index) for group in stream._rows.layer.store.groups[0]}
+        assert (len(places & first) < 6) == shared
+        kept.clear()
+
+
+def test_ram_that_is_reserved_and_not_yet_used_counts_as_taken():
+    before, stream = ram._promised(), KVStream(8, 128, format="fp16")
+    stream.reserve(65536)
+    stream.append(*torch.zeros(2, 1, 8, 8192, 128))
+    assert ram._promised() - before == pytest.approx(stream.stats().host_bytes * 7 / 8, rel=0.15)
+    stream.reset()
+    assert ram._promised() <= before
 
 
 @pytest.mark.parametrize("fail", [lambda s: s.reserve("1m"), lambda s: s.reorder([0] * 256)])
@@ -106,28 +141,6 @@ def test_pools_that_ram_cannot_hold_are_refused(monkeypatch):
         stream.reorder([0] * 64)
     assert stream._batch == 1
     stream._check()
-
-
-@pytest.mark.parametrize("drop", [KVStream.reset, lambda stream: vars(stream).clear()])
-def test_pinned_ram_goes_back_to_the_system(monkeypatch, drop):
-    """torch can return only what no tensor uses any more."""
-    empty, pinned, in_use = torch.empty, [], []
-
-    def pin(*size, pin_memory=False, **options):
-        memory = empty(*size, **options)
-        pinned.extend([weakref.ref(memory.untyped_storage())] * pin_memory)
-        return memory
-
-    monkeypatch.setattr(torch, "empty", pin)
-    monkeypatch.setattr(
-        arena, "empty_host_cache", lambda: in_use.append(sum(r() is not None for r in pinned))
-    )
-    stream = filled(random_qkv(20), 20)
-    stream._engine.store.arena.pinned = True
-    stream.append(*random_qkv(5000)[1:])
-    assert len(pinned) == 3 and not in_use
-    drop(stream)
-    assert in_use == [2, 1, 0]
 
 
 @pytest.mark.parametrize("tokens", [40, 2100, 9000])

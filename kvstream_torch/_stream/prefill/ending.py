@@ -22,9 +22,9 @@ def announced_length() -> int | None:
     return _prompt_length.get()
 
 
-def ending_tokens(start: int, tokens: int) -> int:
+def ending_tokens(start: int, tokens: int, length: int | None) -> int:
     """How many of a call's last tokens are in the ending. An unannounced call may be a whole
     prompt or one chunk of many, so only an eighth of it counts."""
-    if (length := announced_length()) is None:
+    if length is None:
         return min(-(-tokens // 8), _ENDING)
     return max(start + tokens - (length - _ENDING), 0)

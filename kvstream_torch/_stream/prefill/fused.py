@@ -22,12 +22,18 @@ def serves(query: Query, k: Tensor, past: int, budget: int) -> bool:
 
 
 def attend(
-    store: Store, row: int, past: int, query: Query, kv: tuple[Tensor, Tensor], out: Tensor
+    store: Store,
+    row: int,
+    past: int,
+    held: int,
+    query: Query,
+    kv: tuple[Tensor, Tensor],
+    out: Tensor,
 ) -> None:
     k, v = kv
     whole = k.new_empty(len(k), 2, past + k.shape[1], k.shape[2])
     if past:
-        store.read(row, 0, whole[:, :, :past])
+        store.read(row, held, 0, whole[:, :, :past])
     whole[:, 0, past:], whole[:, 1, past:] = k, v
     k, v = whole.unbind(1)
     move_faults_to_keys(k[:, past:], v[:, past:])

@@ -25,13 +25,14 @@ class Tiling:
         store: Store,
         row: int,
         past: int,
+        held: int,
         kv: tuple[Tensor, Tensor],
         queries: int,
         budget: int,
         ending: int,
         marked: bool,
     ) -> None:
-        self.store, self.row, self.past, self.kv = store, row, past, kv
+        self.store, self.row, self.past, self.held, self.kv = store, row, past, held, kv
         self.queries, self.budget, self.ending, self.marked = queries, budget, ending, marked
         self.end = past + kv[0].shape[1]
         self.first_cell = self.end - queries
@@ -71,7 +72,7 @@ class Tiling:
         parts = raw[..., : layout.head_dim].split([first, recent, k.shape[1]], 2)
         for start, part in zip((0, first_recent(self.past)), parts, strict=False):
             if part.shape[2]:
-                self.store.read(self.row, start, part)
+                self.store.read(self.row, self.held, start, part)
         parts[2][:, 0], parts[2][:, 1] = k, v
         move_faults_to_keys(*raw.unbind(1))
         return raw

@@ -1,14 +1,15 @@
-"""How long a stream's sequences are, on the host and on the device."""
+"""Where the padding is, in rows of equal length. The core itself knows only cells."""
 
 import torch
 from torch import Tensor
 
 from .._base.tensors import reordered, widened
+from ..kernels.buffers import PositionBuffers
 from ..kernels.layout import FULL
 from .journal import Journal, require
 
 
-class Sequences:
+class Positions(PositionBuffers):
     """Every row has the same positions. Those that are not padding hold its cells.
 
     The device knows them exactly. A decode step never waits for it, so the host sees neither the
@@ -16,13 +17,13 @@ class Sequences:
     """
 
     def __init__(self, shape: tuple[int, int], device: torch.device, journal: Journal) -> None:
+        def zeros(*size: int) -> Tensor:
+            return torch.zeros(size, dtype=torch.int32, device=device)
+
+        super().__init__(zeros(shape[0]), zeros(shape[0], 1), zeros(1), zeros(*shape))
         self.journal = journal
-        # On the device; StoreBuffers describes them.
-        self.lengths = torch.zeros(shape, dtype=torch.int32, device=device)
-        self.counts = torch.zeros(shape[0], 1, dtype=torch.int32, device=device)
-        self.faults = torch.zeros(shape, dtype=torch.int32, device=device)
         # On the host.
-        self.length = 0
+        self.length = self.capacity = 0
         self.padding = [0] * shape[0]  # at least this many of each row's positions
         self.unseen_mask = False  # a step's mask may have added to that
 
@@ -31,15 +32,10 @@ class Sequences:
         """Each row's cells: exact after `synchronize`, and otherwise never too few."""
         return [self.length - absent for absent in self.padding]
 
-    @property
-    def room(self) -> int:
-        """The positions that `counts` can describe."""
-        return self.counts.shape[1] - 1
-
     def synchronize(self) -> None:
         """The one point where the host learns from the device. It waits for the device, and
         reports what kernels have refused since the last time."""
-        length, fault = int(self.lengths[0, 0]), int(self.faults.max())
+        length, fault = torch.stack([self.lengths[0], self.faults.max()]).tolist()
         self._learn(length)
         if fault:
             self.faults.zero_()
@@ -51,8 +47,10 @@ class Sequences:
             )
 
     def cells_at(self, position: int) -> list[int]:
-        """Each row's cells before a position. This waits for the device."""
-        return self.counts[:, position].tolist()
+        """Each row's cells before a position. If there may be padding, this waits."""
+        if position and (self.unseen_mask or any(self.padding)):
+            return self.counts[:, position].tolist()
+        return [position] * len(self.padding)
 
     def padded(self) -> bool:
         """Whether some row is known to hold padding. On a CPU, asking costs no wait."""
@@ -64,25 +62,29 @@ class Sequences:
         """bool [B, length], False for padding."""
         return self.counts[:, : length + 1].diff() > 0
 
-    def counts_with(self, tokens: int, mask: Tensor | None) -> Tensor:
-        """[B, tokens]: each row's cells after each of these further positions."""
-        real = self.counts.new_ones(len(self.counts), tokens) if mask is None else mask.int()
-        return self.counts[:, self.length, None] + real.cumsum(1)
+    def cells_named(self, row: int, positions: Tensor) -> Tensor:
+        """The cells at these positions of a row; -1 where the position is -1 or padding."""
+        cells = self.counts[row][positions]
+        return torch.where((positions >= 0) & (self.counts[row][positions + 1] > cells), cells, -1)
 
     def stepped(self, tokens: int, masked: bool) -> None:
-        """Follows the append kernel, which has advanced the device's side."""
+        """Follows the advance kernel, which has moved the device's side on."""
         self.length += tokens
-        self.unseen_mask |= masked
+        if masked and not self.unseen_mask:
+            self.unseen_mask = True
 
-    def extend(self, counts: Tensor) -> None:
-        """Adds the positions that `counts_with` described."""
-        end = self.length + counts.shape[1]
-        self.counts[:, self.length + 1 : end + 1] = counts
-        self.move_to(end)
+    def extend(self, tokens: int, mask: Tensor | None, added: list[int]) -> None:
+        """Adds positions, of which `added` in each row are real."""
+        self._note()
+        real = self.counts.new_ones(len(self.counts), tokens) if mask is None else mask.int()
+        start, end = self.length, self.length + tokens
+        self.counts[:, start + 1 : end + 1] = self.counts[:, start, None] + real.cumsum(1)
+        self._set(end, [old + tokens - new for old, new in zip(self.padding, added, strict=True)])
 
     def move_to(self, length: int) -> None:
-        """Ends every row at a position that `counts` describes."""
-        self.journal.on_failure(self.return_to, self.length)
+        """Ends every row at an earlier position."""
+        self.journal.keep_contents(self.counts[:, length + 1 : self.length + 1])
+        self._note()
         self.return_to(length)
 
     def return_to(self, length: int) -> None:
@@ -90,24 +92,37 @@ class Sequences:
         self.lengths.fill_(length)
         self._learn(length)
 
+    def _note(self) -> None:
+        self.journal.on_failure(self._set, self.length, self.padding)
+
+    def _set(self, length: int, padding: list[int]) -> None:
+        self.lengths.fill_(length)
+        self.length, self.padding = length, padding
+
     def _learn(self, length: int) -> None:
         padding = [length - cells for cells in self.cells_at(length)]
         self.length, self.padding, self.unseen_mask = length, padding, False
 
-    def widen(self, room: int) -> None:
+    def set_capacity(self, capacity: int, room: int) -> None:
+        """The positions for which every row has groups, and those that `counts` can describe."""
         self.journal.keep_attributes(self)
         self.counts = widened(self.counts, 1, room + 1)
+        if capacity != self.capacity:
+            self.journal.on_failure(self.limit.fill_, self.capacity)
+            self.limit.fill_(capacity)
+            self.capacity = capacity
 
-    def reorder(self, rows: Tensor) -> None:
+    def reorder(self, rows: Tensor, order: list[int]) -> None:
         self.journal.keep_attributes(self)
         self.journal.keep_contents(self.counts)
         self.counts = reordered(self.counts, rows)
         self.lengths, self.faults = reordered(self.lengths, rows), reordered(self.faults, rows)
-        self.padding = [self.padding[row] for row in rows.tolist()]
+        self.padding = [self.padding[row] for row in order]
 
     def check(self) -> None:
         require((self.lengths == self.length).all(), "the host and the device have one length")
+        require(self.length <= self.capacity == self.limit < self.counts.shape[1], "there is room")
         counts = self.counts[:, : self.length + 1]
         require(not counts[:, 0].any() and not (counts.diff() & ~1).any(), "counts rise by 0 or 1")
-        for known, cells in zip(self.cells, self.cells_at(self.length), strict=True):
+        for known, cells in zip(self.cells, counts[:, -1].tolist(), strict=True):
             require(known >= cells if self.unseen_mask else known == cells, "the padding is known")

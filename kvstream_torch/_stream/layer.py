@@ -1,0 +1,283 @@
+"""One layer's store, selector and pool, over a fixed number of rows."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._base.options import Options
+from .._base.tensors import tensor_bytes
+from ..kernels.buffers import Query, Step
+from ..kernels.layout import COVERAGE_UNIT, MAX_QUERIES, MINMAX, round_up, sealed_groups
+from ..kernels.policy import FORECAST
+from .backends import kernels_for
+from .hooks import Hook, call_hooks
+from .journal import Journal, require
+from .pool import Pool
+from .prefill import PromptChunk, prefill
+from .selector import Selector
+from .snapshot import Snapshot
+from .stats import Stats, hit_rate
+from .store import GROWTH, Store
+
+
+class LayerShape(NamedTuple):
+    options: Options
+    kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+@dataclass(slots=True)
+class Attention:
+    """One layer's inputs and output, for a step's entries or for one chunk. The queries belong to
+    the last of the new tokens."""
+
+    query: Query
+    kv: tuple[Tensor, Tensor]  # [B, H, tokens, head_dim]
+    out: Tensor  # [B, queries, H * G, head_dim]
+    reader: int  # among the model layers that share kv. The first appends it; the rest attend
+    hooks: Collection[Hook] = ()
+    appended: bool = False  # the caller has done so already
+
+
+class Layer:
+    """Its owner knows the rows' lengths, and runs each change in the journal that it gave. Only
+    `stats`, `check` and select hooks wait for the device."""
+
+    def __init__(self, shape: LayerShape, rows: int, journal: Journal) -> None:
+        self.shape, self.options, self.journal = shape, shape.options, journal
+        layout, device, pools = (
+            self.options.layout(shape.head_dim),
+            shape.device,
+            (rows, shape.kv_heads),
+        )
+        kernels = kernels_for(self.options, layout, device)
+        self.store = Store(layout, kernels, pools, shape.dtype, device, journal)
+        self.selector = Selector(self.store, self.options)
+        self.pool = Pool(pools, layout.page_bytes, self.options, device)
+        # Cells that prefill's queries attended to, and those queries.
+        self.prefill_tally = torch.zeros(2, dtype=torch.int64, device=device)
+        # Each row's window before its last stepwise chunk, for later readers of the same keys.
+        self._earlier_windows: list[Tensor | None] = [None] * rows
+
+    def widen(self, cells: int) -> None:
+        """Lets the table name this many cells in a row."""
+        if cells > (room := self.store.room):
+            # A sixteenth more each time bounds both the copying and the unused room.
+            self.store.widen(max(round_up(cells, GROWTH), room * 17 // 16 // GROWTH * GROWTH))
+
+    @property
+    def fitted(self) -> bool:
+        """A long input widens the table alone. The selector and the pool follow at a step."""
+        return self.pool.slot_of.shape[2] >= self.store.pages
+
+    def fit(self) -> None:
+        if not self.fitted:
+            self.journal.keep_attributes(self.selector, self.pool)
+            self.selector.fit()
+            self.pool.fit(self.store.pages)
+
+    def shrink(self) -> None:
+        """Gives back the pools and scratch of a layer whose rows are all vacant."""
+        self.journal.keep_attributes(self, self.store)
+        pool, coverage = (
+            Pool(
+                self.pool.cursor.shape,
+                self.store.layout.page_bytes,
+                self.options,
+                self.store.device,
+            ),
+            self.selector.coverage,
+        )
+        pool.counters, self.store.table = self.pool.counters, self.store.table[:, :0].clone()
+        self.pool, self.selector = pool, Selector(self.store, self.options)
+        self.selector.coverage = coverage
+
+    def step(
+        self,
+        step: Step,
+        call: Attention,
+        mark: Callable[[Tensor], None] | None = None,
+        marked: int = 1,
+    ) -> None:
+        """Decodes up to 16 tokens for each entry, in a fixed number of launches. `retract` undoes
+        it. Without a selector, `mark` fills in the cells that `marked` heads' queries see."""
+        store, pool, kernels = self.store, self.pool, self.store.kernels
+        if not (call.reader or call.appended):
+            kernels.append(store, step, *call.kv)
+        selection = self.selector.pick(step, call.query, call.reader, mark, marked)
+        if call.hooks:
+            call_hooks(call.hooks, selection, len(store.groups))
+        kernels.resolve(pool, selection)
+        kernels.fetch(store, pool, selection)
+        kernels.attend(store, pool, call.query, selection, call.out)
+
+    def retract(self, row: int, past: int, tokens: int) -> None:
+        """Undoes all or part of a step's work on a row, but for the old cells it overwrote."""
+        self.store.retract(row, past, tokens)
+        self.selector.forget(row, past, past + tokens)
+        self.pool.empty(row, 0)  # a slot may be assigned and not filled, or hold an undone page
+
+    def prefill(self, chunk: PromptChunk, call: Attention, named: Tensor | None = None) -> None:
+        """Reads more than 16 tokens of one row, past the pool. `named` [H or 1, queries, n] lists
+        the cells that each query sees, when there is no selector."""
+        if chunk.stepwise:
+            return self._prefill_stepwise(chunk, call)
+        store, (row, past), (k, v) = self.store, chunk[:2], (part[0] for part in call.kv)
+        if not call.reader:
+            store.seal(row, past, k, v)
+        if call.query.q.shape[2]:
+            held = past + k.shape[1] if call.reader else past
+            tally = prefill(
+                store, self.options, chunk, held, call.query, (k, v), named, call.out[0]
+            )
+            self.journal.on_failure(setattr, self, "prefill_tally", self.prefill_tally)
+            self.prefill_tally = self.prefill_tally + tally
+        if not call.reader:
+            store.keep_raw(row, past, k, v)
+            self._forget(row, past, past + k.shape[1])
+
+    def _prefill_stepwise(self, chunk: PromptChunk, call: Attention) -> None:
+        """Decodes the queries in turn. Nothing is resolved, so the pool and traces see nothing."""
+        store, selector, (row, past), (k, v) = self.store, self.selector, chunk[:2], call.kv
+        self.fit()
+        window, earlier = store.window[row], self._earlier_windows[row]
+        histories = (history[row] for history in selector.histories_to(call.reader))
+        self.journal.keep_contents(window, selector.coverage[row], *histories)
+        if call.reader and earlier is not None:  # go through the same cells again
+            window.copy_(earlier)
+        else:
+            self.journal.put(self._earlier_windows, row, window.clone())
+        tokens, q = k.shape[2], call.query.q
+        unasked = tokens - q.shape[2]
+        starts = [*range(0, unasked, MAX_QUERIES), *range(unasked, tokens, MAX_QUERIES)]
+        for first, end in zip(starts, [*starts[1:], tokens], strict=True):
+            entry = torch.arange(
+                past + first - 1, past + end + 1, dtype=torch.int32, device=k.device
+            )
+            entry[:1].fill_(row)
+            step, asked = Step(entry[None]), slice(first - unasked, end - unasked)
+            store.kernels.append(store, step, k[:, :, first:end], v[:, :, first:end])
+            if first >= unasked:
+                query = replace(call.query, q=q[:, :, asked])
+                selection = selector.pick(step, query, call.reader)
+                store.kernels.attend(store, self.pool, query, selection, call.out[:, asked])
+
+    def extend(self, row: int, past: int, k: Tensor, v: Tensor) -> None:
+        """Stores cells [H, n, head_dim] without attending."""
+        self.store.extend(row, past, k, v)
+        self._forget(row, past, past + k.shape[1])
+
+    def truncate(self, row: int, old: int, new: int) -> None:
+        self.store.truncate(row, old, new)
+        self._forget(row, new, old)
+        if sealed_groups(new) < sealed_groups(old):
+            self.pool.truncate(row, self._pages(new), self._pages(old), self.journal)
+
+    def _forget(self, row: int, fewer: int, more: int) -> None:
+        pages = self._pages(more)
+        self.journal.keep_contents(*(bits[row, :, :pages] for bits in self.selector.histories))
+        self.selector.forget(row, fewer, more)
+
+    def _pages(self, cells: int) -> int:
+        return sealed_groups(cells) * self.store.layout.group_pages
+
+    def snapshot(self, row: int, cells: int) -> Snapshot:
+        store, groups, pages = self.store, sealed_groups(cells), self._pages(cells)
+        forecast = (
+            self.pool.scores[row, :, :pages].clone() if self.pool.policy == FORECAST else None
+        )
+        return Snapshot(
+            layout=store.layout,
+            device=store.device,
+            cells=cells,
+            raw_from=store.raw_from[row],
+            groups=store.groups[row][:groups],
+            addresses=store.table[row, :groups].clone(),
+            window=store.window[row].clone(),
+            history=torch.stack([bits[row, :, :pages] for bits in self.selector.histories]),
+            forecast=forecast,
+        )
+
+    def load(self, row: int, snapshot: Snapshot) -> None:
+        """Gives a vacant row a sequence, whose groups it shares."""
+        store, window = self.store, snapshot.window
+        ours = store.layout, store.device, store.window.dtype, store.heads
+        if (snapshot.layout, snapshot.device, window.dtype, len(window)) != ours:
+            raise ValueError("the prefix was made with another format, shape, dtype or device")
+        self.widen(snapshot.cells)
+        store.fill(row, snapshot.groups, snapshot.addresses, window, snapshot.raw_from)
+        self.journal.keep_attributes(self.selector)
+        self.selector.fit()
+        histories = self.selector.histories_to(len(snapshot.history) - 1)
+        for history, saved in zip(histories, snapshot.history, strict=False):
+            self._copy_in(history[row], saved)
+        if snapshot.forecast is not None and self.pool.policy == FORECAST:
+            self.journal.keep_attributes(self.pool)
+            self.pool.fit_scores(store.pages)
+            self._copy_in(self.pool.scores[row], snapshot.forecast)
+
+    def _copy_in(self, zeros: Tensor, saved: Tensor) -> None:
+        self.journal.on_failure(zeros.zero_)
+        zeros[:, : saved.shape[1]].copy_(saved, non_blocking=True)
+
+    def vacate(self, row: int, cells: int) -> None:
+        """Leaves nothing of a row's sequence but its counters. It costs by that row's length."""
+        for history in self.selector.histories:
+            self.journal.keep_contents(chosen := history[row, :, : self._pages(cells)])
+            chosen.zero_()
+        self.pool.vacate(row, self._pages(cells), self.journal)
+        self.store.vacate(row)
+        self.journal.put(self._earlier_windows, row, None)
+
+    def reorder(self, rows: Tensor, order: list[int], cells: list[int]) -> None:
+        """Makes row i a copy of row order[i], with cells[i]. `rows` is `order` on the device."""
+        store, resized = self.store, len(order) != len(self.store.groups)
+        kept = store.reorder(rows, order, cells)
+        if resized:  # the pools move with their rows
+            kept = list(map(sealed_groups, cells))
+        self.journal.keep_attributes(self, self.selector)
+        self.journal.keep_contents(*self.selector.histories)
+        self._earlier_windows = [None] * len(order)
+        self.selector.reorder(rows)
+        self.pool.reorder(
+            rows, [groups * store.layout.group_pages for groups in kept], self.journal
+        )
+
+    def own_bytes(self) -> int:
+        """On the device, without the digests, which belong to groups that may be shared."""
+        held = *vars(self.store).values(), *vars(self.pool).values(), *self._earlier_windows
+        return tensor_bytes(self.prefill_tally, *held) + self.selector.device_bytes()
+
+    def stats(self) -> Stats:
+        store = self.store
+        lookups, misses, overflows = self.pool.counters.sum((0, 1)).tolist()
+        covered, queries = self.selector.coverage.sum((0, 1)).tolist()
+        groups = len(set().union(*store.groups))
+        # Upper bounds and a caller's indices say nothing about the mass that they leave out.
+        estimated = queries and self.options.selector and store.layout.sketch != MINMAX
+        return Stats(
+            lookups=lookups,
+            misses=misses,
+            overflows=overflows,
+            hit_rate=hit_rate(lookups, misses),
+            bytes_read=misses * store.layout.page_bytes,
+            host_bytes=groups * store.arena.host_bytes,
+            device_bytes=self.own_bytes() + groups * store.arena.device_bytes,
+            coverage=covered / COVERAGE_UNIT / queries if estimated else None,
+        )
+
+    def check(self, cells: Sequence[int]) -> None:
+        """Raises AssertionError unless store, selector and pool agree with these lengths."""
+        self.store.check(cells)
+        self.pool.check()
+        self.pool.check_contents(self.store, cells)
+        for bits in self.selector.histories:
+            fits = self.pool.slot_of.shape[2] <= bits.shape[2] <= self.store.pages
+            require(fits and bits.shape[:2] == self.store.window.shape[:2], "the selector fits")
+            unsealed = (bits[row, :, self._pages(count) :] for row, count in enumerate(cells))
+            require(not any(part.any() for part in unsealed), "only sealed pages were chosen")
