@@ -93,8 +93,11 @@ def key_moments(layout: Layout, keys: Tensor, pages: Tensor, digests: Tensor) ->
     return _header(layout, digests).where(levelled, fresh)
 
 
-def decode_pages(layout: Layout, pages: Tensor, digests: Tensor) -> Tensor:
-    """Pages [n, page_bytes] with their groups' digests [n, ...] to float32 [2, n, page, width]."""
+def decode_pages(layout: Layout, pages: Tensor, digests: Tensor, peek: bool = True) -> Tensor:
+    """Pages [n, page_bytes] with their groups' digests [n, ...] to float32 [2, n, page, width].
+
+    `peek` first looks whether any block is levelled. That saves work, but waits for a GPU.
+    """
 
     def part(start: int, row_bytes: int) -> Tensor:
         rows = pages[:, start : start + layout.page * row_bytes]
@@ -110,8 +113,8 @@ def decode_pages(layout: Layout, pages: Tensor, digests: Tensor) -> Tensor:
     if layout.key_codec == Q4:
         centre, spread = _header(layout, digests)
         keys = keys * spread + centre
-    elif layout.key_codec in LEVEL_ABOVE and (levelled := scales.view(torch.int16) < 0).any():
-        mean, deviation = _header(layout, digests)
+    elif layout.key_codec in LEVEL_ABOVE and (not peek or (scales.view(torch.int16) < 0).any()):
+        levelled, (mean, deviation) = scales.view(torch.int16) < 0, _header(layout, digests)
         restored = mean - _decode(rows, scales, INT8) * deviation  # the scales are negative
         keys = restored.where(_per_channel(levelled, layout.width), keys)
     return torch.stack([keys, values])

@@ -45,7 +45,7 @@ def read_sealed(groups: Sequence[Group], start: int, out: Tensor) -> None:
         pages = torch.cat([c.pages[s].to(out.device, non_blocking=arena.pinned) for c, s in batch])
         headers = torch.cat([chunk.digests[s, :, : layout.header_bytes] for chunk, s in batch])
         headers = headers.flatten(0, 1).repeat_interleave(layout.group_pages, 0)
-        kv = decode_pages(layout, pages.flatten(0, 2), headers)
+        kv = decode_pages(layout, pages.flatten(0, 2), headers, peek=not arena.pinned)
         kv = kv.view(2, len(pages), heads, GROUP, -1).permute(2, 0, 1, 3, 4).flatten(2, 3)
         kv = kv[:, :, skip : skip + out.shape[2], :width]
         out[:, :, : kv.shape[2]] = cast(kv, out.dtype)

@@ -44,15 +44,14 @@ def pinning(monkeypatch):
 
 
 def test_a_chat_of_short_turns_pins_little_more_than_its_pages(pinning):
-    qkv, kept = random_qkv(70), [None] * 8
+    cache, qkv, kept = packed_cache(1, layers=8), random_qkv(70), None
     for _ in range(30):
-        for layer, snapshots in enumerate(kept):
-            stream = KVStream(2, 32)
-            stream._hold(snapshots or [])
-            stream.append(*qkv[1:])
-            kept[layer] = stream._snapshots()
-    pages = sum(group.pages.nbytes for (snapshot,) in kept for group in snapshot.groups)
-    assert pages <= pinning.bytes <= 1.2 * pages
+        row = cache.admit(0, kept)
+        run_pass(cache, {row: qkv})
+        kept = cache.snapshot(row)
+        cache.release(row)
+    pages = sum(group.pages.nbytes for snapshot in kept.values() for group in snapshot.groups)
+    assert pages <= pinning.bytes <= 1.25 * pages  # with spare groups, and a chunk in use
     assert not pinning.waits
 
 
