@@ -101,7 +101,8 @@ def most_pages(budget: int, cells: tl.tensor, L: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def weight_floor(threshold: float, pages: tl.tensor) -> tl.tensor:
-    return tl.minimum(THRESHOLD_PAGES / tl.maximum(pages, 1).to(tl.float32), 1.0) * threshold
+    flat = tl.full((), THRESHOLD_PAGES, tl.float32)
+    return tl.minimum(flat / tl.maximum(pages, 1).to(tl.float32), 1.0) * threshold
 
 
 @triton.jit
