@@ -113,6 +113,7 @@ class Choice(Buffers):
     """What each query attends to, besides its window."""
 
     pages: Tensor  # int32 [B, H, T, most]: ascending
+    boosts: Tensor  # float32 [B, H, T, most]: log2 of the times that each counts
     counts: Tensor  # int32 [B, H, T]
     visible: Tensor | None  # uint8 [B, H or 1, T, cells]: the caller's own selection
 
@@ -125,7 +126,7 @@ class Call(Buffers):
     counts: Tensor  # int32 [B, H]
     sealed_counts: Tensor  # int32 [B, H]: pages that exist
     weights: Tensor  # float32 [B, H, pages]: the most that a query which chose the page gave it
-    nearness: Tensor  # float32 [B, H, pages]: min(1, weight / weight at the cut), for forecast
+    nearness: Tensor  # float32 [B, H, pages]: min(1, rank without stickiness / cut), for forecast
 
 
 @dataclass(eq=False)

@@ -21,15 +21,20 @@ SPAN = 2048  # pages or groups that one program grades
 
 # The priority sample. A page ranks by weight / draw, so one that is lighter than the cut is taken
 # with chance weight / cut. It then counts cut / weight times, for its like that were left out.
+# Stickiness changes those chances, so decoding uses another level in place of the cut: the one to
+# which the chosen light pages must be raised for all the chosen to weigh as much as every page.
 DRAWS = 2**16  # the values that a draw can take
 PAGE_STEP, HEAD_STEP = 40503, 27146  # the fractions of the golden ratio and of sqrt(2), in DRAWS
 MAX_FACTOR = 1024.0  # the most times that a page counts
+LEVEL_STEPS = 3  # of Newton's method, from the cut
+SAMPLED_FLOOR = 4.0  # thresholds that a rank must reach, for about the cells that "drop" takes
 
 
 class Rule(NamedTuple):
     budget: int  # the most cells for one query; 0 for no limit
     stickiness: float
     threshold: float  # a share of attention; 0 fills the budget
+    floor: float  # the same for a page's rank in decoding
     least: int  # pages that are taken whatever the threshold
     shortlist: int  # the fewest groups on a shortlist; 0 scans every group
     nearness: bool  # whether select must fill Call.nearness
@@ -49,7 +54,8 @@ def make_rule(
     shortlist = max(2 * budget // GROUP, SHORTEST_LIST) if masses and scan == "shortlist" else 0
     least = min(budget // 2, MINIMUM) // layout.page
     threshold, sample = threshold if masses else 0.0, masses and tail == "sample"
-    return Rule(budget, stickiness, threshold, least, shortlist, nearness, sample)
+    floor = threshold * SAMPLED_FLOOR if sample else threshold
+    return Rule(budget, stickiness, threshold, floor, least, shortlist, nearness, sample)
 
 
 def draw(page: Any, head: Any) -> Any:

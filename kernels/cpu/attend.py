@@ -34,6 +34,7 @@ from .compile import borrowing, helper, inline, threaded_kernel
 from .fetch import slots_of
 from .simd import (
     LANES,
+    broadcast,
     item,
     keep_loops_rolled,
     load,
@@ -53,6 +54,7 @@ _AHEAD_CELLS = 32  # how far prefetching leads
 
 class _Pages(NamedTuple):
     chosen: Array
+    boosts: Array
     chosen_counts: Array
     visible: Array
     data: Array
@@ -70,6 +72,7 @@ class _Source(NamedTuple):
     """One query's pages."""
 
     numbers: Array
+    boosts: Array
     addresses: Array  # with the last repeated, for prefetching
     visible: Array  # its cells' flags, or empty when it sees them all
     row: int
@@ -79,14 +82,15 @@ class _Source(NamedTuple):
 @viewing
 def _arrays_of(selection: Selection) -> Any:
     choice = selection.choice
-    return list(map(as_array, (selection.partials, choice.pages, choice.counts, choice.visible)))
+    tensors = selection.partials, choice.pages, choice.boosts, choice.counts, choice.visible
+    return list(map(as_array, tensors))
 
 
 def attend(
     buffers: StoreBuffers, pool: PoolBuffers, query: Query, selection: Selection, out: Tensor
 ) -> None:
-    partials, chosen, counts, visible = _arrays_of(selection)
-    pages = _Pages(chosen, counts, visible, *slots_of(pool))
+    partials, *choice = _arrays_of(selection)
+    pages = _Pages(*choice, *slots_of(pool))
     sinks = _NO_SINKS if query.sinks is None else (query.sinks.float() * LOG2_E).numpy()
     results = partials, out.data_ptr(), CODECS[out.dtype]
     cells = cells_of(buffers, selection.step)
@@ -180,7 +184,7 @@ def _source(
     visible = memory(0, np.uint8)[:0]
     if pages.visible.size:
         visible = pages.visible[entry, head % pages.visible.shape[1], token]
-    return _Source(numbers, addresses, visible, row, head)
+    return _Source(numbers, pages.boosts[entry, head, token], addresses, visible, row, head)
 
 
 @inline
@@ -194,7 +198,7 @@ def _add_window(
     softmax: Softmax,
 ) -> None:
     keep_loops_rolled()
-    _, _, visible, row, head = source
+    _, _, _, visible, row, head = source
     end = query_cells(cells, entry, token)
     groups, filled = sealed_groups(end), 0
     if end and visible.size:  # the caller may name any cell, even a later one
@@ -219,7 +223,7 @@ def _add_pages(
     softmax: Softmax,
 ) -> None:
     keep_loops_rolled()
-    numbers, addresses, visible, row, head = source
+    numbers, boosts, addresses, visible, row, head = source
     run, lead = min(layout.page, LANES), -(-_AHEAD_CELLS // layout.page)
     run_bytes, filled = layout.page_bytes * run // layout.page, 0
     whole = run == LANES and not visible.size and layout.key_codec == layout.value_codec == INT8
@@ -229,14 +233,17 @@ def _add_pages(
             for at in range(ahead, ahead + run_bytes, 64):
                 prefetch(at)
             ahead += run_bytes
-            if whole and _add_in_place(layout, page, first, softcap, tile, softmax):
-                continue
+            if whole:
+                store(softmax.boosts, 0, broadcast(boosts, index))
+                if _add_in_place(layout, page, first, softcap, tile, softmax):
+                    continue
             number = numbers[index]
             digest = digest_address(layout, table, row, head, number // layout.group_pages)
             for cell in range(first, first + run):
                 if not visible.size or visible[FIRST + number * layout.page + cell]:
                     decode_key(layout, page, cell, digest, tile.keys, filled)
                     decode_value(layout, page, cell, tile.values, filled)
+                    softmax.boosts[filled] = boosts[index]
                     filled += 1
                     if filled == LANES:
                         filled = _flush(tile, LANES, softcap, softmax)

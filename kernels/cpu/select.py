@@ -6,7 +6,7 @@ from numba import prange
 from .. import rule as rules
 from ..buffers import Selection, StoreBuffers
 from ..layout import COVERAGE_UNIT, FIRST, HISTORY, Layout
-from ..rule import Rule
+from ..rule import LEVEL_STEPS, MAX_FACTOR, Rule
 from .cells import (
     Cells,
     as_array,
@@ -19,10 +19,10 @@ from .cells import (
 )
 from .compile import helper, inline, threaded_kernel
 from .ranking import as_rank, count_from, fill, list_from, softmax_mass, take_top
-from .simd import LANES, larger, load, total, view
-from .vector_math import Array, first_lanes, zeros
+from .simd import LANES, at_least, larger, load, smaller, splat, store, total, view, where
+from .vector_math import Array, first_lanes, log2, zeros
 
-most_pages, share_floor = inline(rules.most_pages), inline(rules.share_floor)
+draw, most_pages, share_floor = map(inline, (rules.draw, rules.most_pages, rules.share_floor))
 
 
 class _Arrays(NamedTuple):
@@ -35,6 +35,7 @@ class _Arrays(NamedTuple):
     weights: Array
     nearness: Array
     chosen: Array
+    boosts: Array
     chosen_counts: Array
     called: Array
     called_counts: Array
@@ -45,7 +46,7 @@ class _Arrays(NamedTuple):
 def _arrays_of(selection: Selection) -> _Arrays:
     past, choice, call = selection.past, selection.choice, selection.call
     tensors = choice.visible, past.history, past.coverage, selection.estimate.scores
-    lists = choice.pages, choice.counts, call.pages, call.counts, call.sealed_counts
+    lists = choice.pages, choice.boosts, choice.counts, call.pages, call.counts, call.sealed_counts
     return _Arrays(*map(as_array, (*tensors, call.weights, call.nearness, *lists)))
 
 
@@ -79,27 +80,35 @@ def _select_pool(
     fill(nearness, 0)
     weights, ranks = np.empty(sealed + LANES, np.float32), np.empty(sealed, np.int32)
     union = np.zeros(sealed, np.int32)
+    drawn = np.empty(sealed, np.float32) if rule.sample else weights
     for token in range(tokens):
         count, chosen = query_cells(cells, entry, token), arrays.chosen[entry, head, token]
         pages, taken, left_out = sealed_groups(count) * layout.group_pages, 0, 0.0
+        boosts = arrays.boosts[entry, head, token]
         if 0 < rule.budget < count:
             softmax_mass(arrays.scores[entry, head, token], pages, weights)
-            _rank(weights, history, (count - 1) % HISTORY, rule.stickiness, ranks[:pages])
+            if rule.sample:
+                _divide_by_draws(weights, head, drawn[:pages])
+            _rank(drawn, history, (count - 1) % HISTORY, rule.stickiness, ranks[:pages])
             most = most_pages(rule.budget, count, sealed_groups(count), layout.page)
-            floor = as_rank(members * share_floor(rule.threshold, pages))
+            floor = as_rank(members * share_floor(rule.floor, pages))
             taken = min(max(count_from(ranks[:pages], floor), rule.least), most)
             cut = view(take_top(ranks[:pages], taken, 30, chosen), np.float32)
-            _note_nearness(weights, cut, nearness[:pages])
+            _note_nearness(drawn, cut, nearness[:pages])
             left_out = _sum(weights, pages)
             for page in chosen[:taken]:
                 left_out -= weights[page]
+            if rule.sample:
+                _boost(weights, chosen[:taken], max(left_out, 0.0), cut, boosts)
+            else:
+                fill(boosts[:taken], 0)
         else:
             for page in range(pages):
                 start, marked = FIRST + page * layout.page, head % max(visible.shape[1], 1)
                 if not visible.size or _any(
                     visible[entry, marked, token], start, start + layout.page
                 ):
-                    chosen[taken], weights[page] = page, 1
+                    chosen[taken], boosts[taken], weights[page] = page, 0, 1
                     taken += 1
         arrays.chosen_counts[entry, head, token] = taken
         if count:
@@ -114,6 +123,35 @@ def _select_pool(
             arrays.coverage[row, head, 1] += 1
     arrays.called_counts[entry, head] = list_from(union, np.int32(1), arrays.called[entry, head])
     arrays.sealed_counts[entry, head] = sealed
+
+
+@helper
+def _divide_by_draws(weights: Array, head: int, drawn: Array) -> None:
+    for page in range(len(drawn)):
+        drawn[page] = weights[page] / np.float32(draw(page, head))
+
+
+@helper
+def _boost(weights: Array, chosen: Array, left_out: float, cut: float, boosts: Array) -> None:
+    """Raises the light pages to one level, at which they make up for the weight left out."""
+    own = np.full(len(chosen) + LANES, np.inf, np.float32)  # the padding is never light
+    for index in range(len(chosen)):
+        own[index] = weights[chosen[index]]
+    level = splat(cut, np.float32)
+    for _ in range(LEVEL_STEPS):
+        sums = counts = zeros()
+        for at in range(0, len(chosen), LANES):
+            light = at_least(level, load(own, at))
+            sums, counts = (
+                sums + where(light, load(own, at), 0),
+                counts + where(light, zeros() + 1, 0),
+            )
+        level = splat((left_out + total(sums)) / max(total(counts), 1), np.float32)
+    for at in range(0, len(chosen), LANES):
+        factors = level / larger(load(own, at), 1e-30)
+        store(own, at, log2(smaller(larger(factors, 1), MAX_FACTOR)))
+    for index in range(len(chosen)):
+        boosts[index] = own[index]
 
 
 @helper

@@ -32,6 +32,7 @@ class Softmax(NamedTuple):
     masses: Array  # [heads, LANES]
     peaks: Array  # [blocks, LANES]: a block's are its first lanes
     shrink: Array  # [LANES]: what a block's earlier sums are multiplied by
+    boosts: Array  # [LANES]: log2 of the times that each cell of the tile counts
 
 
 @helper
@@ -39,12 +40,14 @@ def new_softmax(members: int, width: int) -> Softmax:
     blocks = -(-members // HEAD_BLOCK)
     rows, lanes = aligned_zeros((2, blocks * HEAD_BLOCK, width)), (blocks * HEAD_BLOCK, LANES)
     rest = aligned_zeros((3, *lanes))
-    return Softmax(rows[0], rest[0], rows[1], rest[1], rest[2, :blocks], rest[2, blocks])
+    peaks, shrink, boosts = rest[2, :blocks], rest[2, blocks], rest[2, blocks + 1]
+    return Softmax(rows[0], rest[0], rows[1], rest[1], peaks, shrink, boosts)
 
 
 @inline
 def restart(softmax: Softmax) -> None:
     keep_loops_rolled()
+    store(softmax.boosts, 0, zeros())
     for head in range(len(softmax.sums)):
         for at in range(0, softmax.sums.shape[1], LANES):
             store(softmax.sums, (head, at), zeros())
@@ -75,7 +78,7 @@ def add_tile(
     softcap: float,
 ) -> None:
     keep_loops_rolled()
-    q, weights, sums, _, _, shrink = softmax
+    q, weights, sums, _, _, shrink, _ = softmax
     for head in range(0, len(q) if count else 0, HEAD_BLOCK):
         key_logits(q, head, keys, count, weights, 0, key_scales)
         _weigh(softmax, head, count, softcap)
@@ -85,11 +88,12 @@ def add_tile(
 @inline
 def _weigh(softmax: Softmax, head: int, count: int, softcap: float) -> None:
     """Turns a block's logits into weights, with no branch on whether a peak has risen."""
-    _, weights, _, masses, peaks, shrink = softmax
+    _, weights, _, masses, peaks, shrink, boosts = softmax
     block = head >> 2
     a = b = c = d = zeros()
     for member in range(head, head + HEAD_BLOCK):
-        a, b, c, d = b, c, d, first_lanes(capped(load(weights, (member, 0)), softcap), count)
+        logits = capped(load(weights, (member, 0)), softcap) + load(boosts, 0)
+        a, b, c, d = b, c, d, first_lanes(logits, count)
     top = larger(*halves(larger(*halves(a, b, 8)), larger(*halves(c, d, 8)), 4))
     top = larger(*halves(top, top, 2))
     old = load(peaks, (block, 0))

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from ..buffers import PoolBuffers, Query, Selection, StoreBuffers
-from ..layout import FIRST
+from ..layout import FIRST, LOG2_E
 from .cells import capped, cells_after, head_queries, read_window, real_queries, window_cells
 from .codec import cast, decode_pages
 from .fetch import stored_page
@@ -24,13 +24,16 @@ def attend(
         for head, q in enumerate(head_queries(store, query, entry, token)):
             pages = choice.pages[entry, head, token, : choice.counts[entry, head, token]]
             kv = window[head]
+            boosts = choice.boosts[entry, head, token, : len(pages)] / LOG2_E
+            boosts = torch.cat([boosts.new_zeros(len(raw)), boosts.repeat_interleave(layout.page)])
             if len(pages):
                 kv = torch.cat([kv, _read_pages(store, pool, row, head, pages)], 1)
             if visible is not None:
                 sealed = FIRST + pages[:, None] * layout.page + torch.arange(layout.page).to(pages)
                 cells = torch.cat([pages.new_tensor(raw), sealed.flatten()])
-                kv = kv[:, visible[entry, head % visible.shape[1], token, cells].bool()]
-            logits = capped(q @ kv[0].T, query.softcap)
+                seen = visible[entry, head % visible.shape[1], token, cells].bool()
+                kv, boosts = kv[:, seen], boosts[seen]
+            logits = capped(q @ kv[0].T, query.softcap) + boosts
             if query.sinks is not None:
                 logits = torch.cat([logits, query.sinks.view(heads, -1, 1)[head].float()], 1)
             result = logits.softmax(-1)[:, : kv.shape[1]] @ kv[1]

@@ -3,7 +3,7 @@ from torch import Tensor
 
 from ..buffers import Selection, StoreBuffers
 from ..layout import COVERAGE_UNIT, FIRST, HISTORY, sealed_groups
-from ..rule import most_pages, share_floor
+from ..rule import LEVEL_STEPS, MAX_FACTOR, draw, most_pages, share_floor
 from .cells import cells_after, real_queries
 
 
@@ -22,19 +22,26 @@ def select(store: StoreBuffers, selection: Selection) -> None:
             flags = choice.visible[entry, :, token, FIRST : FIRST + pages * layout.page]
             chosen &= flags.unflatten(1, (pages, layout.page)).bool().any(-1)
         weights = nearness = chosen.float()
-        share = weights.new_ones(len(weights))
+        share, boosts = weights.new_ones(len(weights)), torch.zeros_like(weights)
         if 0 < rule.budget < cells:
             scores = selection.estimate.scores[entry, :, token]
             weights = softmax_mass(scores, pages)
             was_chosen = (history >> (cells - 1) % HISTORY & 1).bool()
-            ranks = torch.where(was_chosen, weights * rule.stickiness, weights)
-            floor = scores.shape[1] * share_floor(rule.threshold, pages)
+            numbers = (
+                torch.arange(pages).to(history),
+                torch.arange(len(weights)).to(history)[:, None],
+            )
+            drawn = weights / draw(*numbers) if rule.sample else weights
+            ranks = torch.where(was_chosen, drawn * rule.stickiness, drawn)
+            floor = scores.shape[1] * share_floor(rule.floor, pages)
             most = most_pages(rule.budget, cells, sealed_groups(cells), layout.page)
             quota = (ranks >= floor).sum(1, keepdim=True).clamp(min=rule.least).clamp(max=most)
             chosen = highest(ranks, quota)
             cut = ranks.where(chosen, torch.inf).amin(1, keepdim=True).clamp(min=1e-30)
-            nearness = torch.where(chosen, 1, (weights / cut).clamp(max=1))
+            nearness = torch.where(chosen, 1, (drawn / cut).clamp(max=1))
             share = 1 - (weights * ~chosen).sum(-1) / scores.shape[1]
+            if rule.sample:
+                boosts = _boosts(weights, chosen, cut)
         bit = cells % HISTORY
         history ^= ((history >> bit & 1) ^ chosen.long()) << bit
         union[entry, :, :pages] |= chosen
@@ -43,6 +50,8 @@ def select(store: StoreBuffers, selection: Selection) -> None:
         selection.past.coverage[row, :, 0] += (share * COVERAGE_UNIT).long()
         selection.past.coverage[row, :, 1] += 1
         _list(chosen, choice.pages[entry, :, token], choice.counts[entry, :, token])
+        for head, own in enumerate(choice.boosts[entry, :, token]):
+            own[: choice.counts[entry, head, token]] = boosts[head, chosen[head]]
     for entry in range(len(union)):
         _list(union[entry], call.pages[entry], call.counts[entry])
         call.sealed_counts[entry] = (
@@ -61,6 +70,17 @@ def softmax_mass(scores: Tensor, pages: int) -> Tensor:
 def highest(ranks: Tensor, count: Tensor | int) -> Tensor:
     """Flags for the `count` highest in each row, the earlier of equals first."""
     return ranks.argsort(descending=True, stable=True).argsort() < count
+
+
+def _boosts(weights: Tensor, chosen: Tensor, cut: Tensor) -> Tensor:
+    """[H, pages]: log2 of what raises each page to the level at which the chosen ones, raised,
+    make up for the weight that was left out."""
+    left_out, level = (weights * ~chosen).sum(1, keepdim=True), cut
+    for _ in range(LEVEL_STEPS):
+        light = chosen & (weights <= level)
+        shared = left_out + (weights * light).sum(1, keepdim=True)
+        level = shared / light.sum(1, keepdim=True).clamp(min=1)
+    return (level / weights.clamp(min=1e-30)).clamp(1, MAX_FACTOR).log2()
 
 
 def _list(flags: Tensor, pages: Tensor, counts: Tensor) -> None:

@@ -46,6 +46,7 @@ def attend(
         pool.slot_of,
         selection.choice.visible,
         selection.choice.pages,
+        selection.choice.boosts,
         selection.choice.counts,
         selection.partials,
         query.q.stride(),
@@ -90,6 +91,7 @@ def _attend(
     slot_of: tl.tensor,
     visible: tl.tensor,
     chosen: tl.tensor,
+    boosts: tl.tensor,
     chosen_counts: tl.tensor,
     partials: tl.tensor,
     q_strides: tl.tuple,
@@ -149,6 +151,7 @@ def _attend(
             index = start + tl.arange(0, TILE)
             valid, within = index < paged_cells, index % L.page
             page = tl.load(chosen + query * most + index // L.page, valid, 0)
+            boost = tl.load(boosts + query * most + index // L.page, valid, 0.0)
             if visible is not None:
                 valid &= tl.load(visible + FIRST + page * L.page + within, valid, 0) != 0
             # The invariant: only the address depends on the pool, never the order or the maths.
@@ -160,7 +163,7 @@ def _attend(
                 digests = digest_address(table, head, page // L.group_pages, valid, L)
             keys = narrow(decode(pages, within, digests, valid, 0, L, False, BLOCK_W), DOT)
             w, fade, peak, mass = weigh(
-                queries, keys, valid[None, :], peak, mass, scale, softcap, CAPPED
+                queries, keys, valid[None, :], peak, mass, scale, softcap, CAPPED, boost
             )
             values = narrow(decode(pages, within, digests, valid, 0, L, True, BLOCK_W), DOT)
             sums = tl.dot(w, values, sums * fade, input_precision="ieee")

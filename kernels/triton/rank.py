@@ -24,6 +24,7 @@ from .common import (
 )
 from .launch import entry
 from .radix import push
+from .sample import drawn
 
 HISTORY, SPAN = tl.constexpr(layout.HISTORY), tl.constexpr(rule.SPAN)
 GRADES, GRADE_SHIFT = tl.constexpr(rule.GRADES), tl.constexpr(rule.GRADE_SHIFT)
@@ -54,6 +55,7 @@ def rank(store: StoreBuffers, selection: Selection, of_groups: bool) -> None:
         ranking.ranks,
         ranking.tallies,
         how.stickiness,
+        int(how.sample),
         how.budget,
         how.shortlist,
         groups,
@@ -74,7 +76,7 @@ def rank(store: StoreBuffers, selection: Selection, of_groups: bool) -> None:
         listed,
         choice.counts,
         selection.call.weights,
-        how.threshold * members,
+        how.floor * members,
         8 * math.ceil(math.log2(how.stickiness)),
         how.budget,
         how.least,
@@ -127,6 +129,7 @@ def _grade(
     grades: tl.tensor,
     tallies: tl.tensor,
     stickiness: float,
+    sample: int,
     budget: int,
     shortlist: int,
     groups: int,
@@ -188,7 +191,8 @@ def _grade(
             bits = tl.load(history + item, owned, 0)
             tl.debug_barrier()
             tl.store(history + item, bits & ~call_bits, owned)
-            favoured = weight * tl.where((bits & history_bit(before)) != 0, stickiness, 1.0)
+            favour = tl.where((bits & history_bit(before)) != 0, stickiness, 1.0)
+            favoured = drawn(weight, item, (asked % HEADS).to(tl.int32), sample) * favour
         grade = _grade_of(favoured)
         tl.store(grades + item, grade, exists)
         tally += tl.histogram(grade, GRADES, mask=exists)

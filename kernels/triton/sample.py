@@ -6,6 +6,7 @@ import triton.language as tl
 from .. import rule
 
 DRAWS, MAX_FACTOR = tl.constexpr(rule.DRAWS), tl.constexpr(rule.MAX_FACTOR)
+LEVEL_STEPS = tl.constexpr(rule.LEVEL_STEPS)
 PAGE_STEP, HEAD_STEP = tl.constexpr(rule.PAGE_STEP), tl.constexpr(rule.HEAD_STEP)
 
 
@@ -13,3 +14,34 @@ PAGE_STEP, HEAD_STEP = tl.constexpr(rule.PAGE_STEP), tl.constexpr(rule.HEAD_STEP
 def draw(page: tl.tensor, head: tl.tensor) -> tl.tensor:
     step = ((page + 1) * PAGE_STEP + head * HEAD_STEP) & (DRAWS - 1)
     return (step + 1).to(tl.float32) * (1 / DRAWS)
+
+
+@triton.jit
+def drawn(weight: tl.tensor, page: tl.tensor, head: tl.tensor, sample: int) -> tl.tensor:
+    """A page's rank before stickiness."""
+    return tl.where(sample != 0, weight / draw(page, head), weight)
+
+
+@triton.jit
+def boost(
+    boosts: tl.tensor, count: tl.tensor, left_out: tl.tensor, cut: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """Replaces the chosen pages' weights by log2 of what raises them to one level, at which they
+    make up for the weight left out."""
+    level = cut
+    for _ in range(LEVEL_STEPS):
+        start, shared, lights = 0, left_out, 0
+        while start < count:
+            index = start + tl.arange(0, BLOCK)
+            weight = tl.load(boosts + index, index < count, float("inf"))
+            shared += tl.sum(tl.where(weight <= level, weight, 0.0))
+            lights += tl.sum((weight <= level).to(tl.int32))
+            start += BLOCK
+        level = shared / tl.maximum(lights, 1)
+    first = 0
+    while first < count:
+        at = first + tl.arange(0, BLOCK)
+        factor = level / tl.maximum(tl.load(boosts + at, at < count, 1.0), 1e-30)
+        tl.debug_barrier()
+        tl.store(boosts + at, tl.log2(tl.minimum(tl.maximum(factor, 1.0), MAX_FACTOR)), at < count)
+        first += BLOCK

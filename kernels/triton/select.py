@@ -9,6 +9,7 @@ from .common import query_cells, read_entry, sealed_groups, tuning
 from .launch import entry
 from .radix import among_lowest, kth_lowest, push
 from .rank import history_bit, most_pages, rank, weight_floor
+from .sample import boost, drawn
 
 COVERAGE_UNIT = tl.constexpr(layout.COVERAGE_UNIT)
 TOP_RANK = tl.constexpr(2**31 - 1)  # flips a weight's bits, so that heavy pages rank lowest
@@ -32,6 +33,7 @@ def select(store: StoreBuffers, selection: Selection) -> None:
         selection.past.history,
         selection.past.coverage,
         choice.pages,
+        choice.boosts,
         choice.counts,
         call.pages,
         call.counts,
@@ -39,7 +41,8 @@ def select(store: StoreBuffers, selection: Selection) -> None:
         call.weights,
         call.nearness if rule.nearness else None,
         rule.stickiness,
-        rule.threshold * members,
+        int(rule.sample),
+        rule.floor * members,
         rule.budget,
         rule.least,
         tokens,
@@ -61,6 +64,7 @@ def _select(
     history: tl.tensor,
     coverage: tl.tensor,
     chosen: tl.tensor,
+    boosts: tl.tensor,
     chosen_counts: tl.tensor,
     called: tl.tensor,
     called_counts: tl.tensor,
@@ -68,6 +72,7 @@ def _select(
     call_weights: tl.tensor,
     nearness: tl.tensor,
     stickiness: float,
+    sample: int,
     threshold: float,
     budget: int,
     least: int,
@@ -97,7 +102,8 @@ def _select(
         listed, count = candidates + query * room, tl.load(chosen_counts + query)
         own = weights + query * (room + 1)
         floor = weight_floor(threshold, sealed_groups(cells) * L.group_pages)
-        above = _rank(listed, count, own, history, history_bit(cells - 1), stickiness, floor, ranks)
+        previous, sampled = history_bit(cells - 1), tl.where(weighed, sample, 0)
+        above = _rank(listed, count, own, history, previous, stickiness, sampled, floor, ranks)
         tl.debug_barrier()
         cut, ties = tl.full((), TOP_RANK, tl.int32), count
         if weighed:
@@ -111,8 +117,9 @@ def _select(
             take, ties = among_lowest(
                 tl.load(ranks + index, index < count, 0), index < count, cut, ties
             )
-            taken = push(chosen + query * most_chosen, taken, page, take)
             weight, bits = tl.load(own + page, take, 0.0), tl.load(history + page, take, 0)
+            push(boosts + query * most_chosen, taken, tl.where(sampled != 0, weight, 0.0), take)
+            taken = push(chosen + query * most_chosen, taken, page, take)
             best = tl.maximum(tl.load(call_weights + page, take, 0.0), weight)
             left_out -= tl.sum(weight)
             tl.debug_barrier()
@@ -121,11 +128,12 @@ def _select(
             start += BLOCK
         tl.debug_barrier()
         tl.store(chosen_counts + query, taken)
+        cut_rank = tl.maximum((cut ^ TOP_RANK).to(tl.float32, bitcast=True), 1e-30)
+        if sampled != 0:
+            boost(boosts + query * most_chosen, taken, tl.maximum(left_out, 0.0), cut_rank, BLOCK)
         if nearness is not None:
-            cut_weight = tl.maximum((cut ^ TOP_RANK).to(tl.float32, bitcast=True), 1e-30)
-            _note_nearness(
-                own, cut_weight, history, bit, token > 0, sealed, nearness + asked * room
-            )
+            near = nearness + asked * room
+            _note_nearness(own, sampled, cut_rank, history, bit, token > 0, sealed, near)
         share = 1 - tl.where(weighed, left_out, 0.0) / members
         covered += tl.where(cells > 0, share * COVERAGE_UNIT, 0.0).to(tl.int64)
         queries += (cells > 0).to(tl.int64)
@@ -155,6 +163,7 @@ def _rank(
     history: tl.tensor,
     previous: tl.tensor,
     stickiness: float,
+    sample: tl.tensor,
     floor: tl.tensor,
     ranks: tl.tensor,
 ) -> tl.tensor:
@@ -164,7 +173,8 @@ def _rank(
         index = start + tl.arange(0, BLOCK)
         page = tl.load(listed + index, index < count, 0)
         sticks = (tl.load(history + page, index < count, 0) & previous) != 0
-        weight = tl.load(weights + page, index < count, -1.0) * tl.where(sticks, stickiness, 1.0)
+        weight = drawn(tl.load(weights + page, index < count, -1.0), page, tl.program_id(0), sample)
+        weight *= tl.where(sticks, stickiness, 1.0)
         tl.store(ranks + index, weight.to(tl.int32, bitcast=True) ^ TOP_RANK, index < count)
         above += tl.sum((weight >= floor).to(tl.int32))
         start += BLOCK
@@ -174,7 +184,8 @@ def _rank(
 @triton.jit
 def _note_nearness(
     weights: tl.tensor,
-    cut_weight: tl.tensor,
+    sample: tl.tensor,
+    cut_rank: tl.tensor,
     history: tl.tensor,
     bit: tl.tensor,
     follows: tl.tensor,
@@ -184,7 +195,8 @@ def _note_nearness(
     start = 0
     while start < sealed:
         page = start + tl.arange(0, BLOCK)
-        near = tl.minimum(tl.load(weights + page, page < sealed, 0.0) / cut_weight, 1.0)
+        weight = drawn(tl.load(weights + page, page < sealed, 0.0), page, tl.program_id(0), sample)
+        near = tl.minimum(weight / cut_rank, 1.0)
         near = tl.where((tl.load(history + page, page < sealed, 0) & bit) != 0, 1.0, near)
         near = tl.maximum(tl.load(nearness + page, page < tl.where(follows, sealed, 0), 0.0), near)
         tl.debug_barrier()

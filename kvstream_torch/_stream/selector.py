@@ -97,6 +97,7 @@ class Selector:
             for count in (pages, groups)
         )
         weights, nearness = (per_pool(pages, dtype=torch.float32) for _ in range(2))
+        boosts = per_pool(tokens, most, dtype=torch.float32)
         sums = store.layout.width + 2
         return Selection(
             rule,
@@ -109,7 +110,7 @@ class Selector:
                 per_pool(tokens, pages // SPAN + 1, GRADES),
                 per_pool(tokens, pages),
             ),
-            Choice(per_pool(tokens, most), per_pool(tokens), visible),
+            Choice(per_pool(tokens, most), boosts, per_pool(tokens), visible),
             Call(per_pool(called), per_pool(), per_pool(), weights, nearness),
             Misses(per_pool(called), per_pool()),
             partials=per_pool(tokens, splits + 1, members, sums, dtype=torch.float32),

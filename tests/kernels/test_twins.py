@@ -53,6 +53,7 @@ def test_each_kernel_of_a_step(backend, format):
             budget=256,
             resident=64,
             evict="forecast",
+            tail="drop" if format == "fp8" else "sample",
             **options,
         )
         q, k, v = part(own, LENGTH - DRAFT)
@@ -112,6 +113,10 @@ def check_same_choice(a, b):
         assert torch.equal(x.counts.cpu(), y.counts)
         listed = torch.arange(y.pages.shape[-1]) < y.counts[..., None]
         assert torch.equal(x.pages.cpu()[listed], y.pages[listed])
+    listed = torch.arange(b.choice.pages.shape[-1]) < b.choice.counts[..., None]
+    boosts = a.choice.boosts.cpu()[listed], b.choice.boosts[listed]
+    torch.testing.assert_close(*boosts, atol=2e-3, rtol=0)
+    assert boosts[1].any() == b.rule.sample
     sealed = int(b.call.sealed_counts.max())
     for name in ("weights", "nearness"):
         values = (getattr(x.call, name).cpu()[..., :sealed] for x in (a, b))
@@ -142,20 +147,23 @@ def check_fetch_and_attend(sides, tolerance):
 
 @pytest.mark.parametrize("backend", ["cpu", TRITON])
 @pytest.mark.parametrize(
-    ("groups", "dim", "members", "page", "softcap"), [(140, 80, 5, 4, 0.0), (21, 64, 2, 16, 9.0)]
+    ("groups", "dim", "members", "page", "softcap", "tail"),
+    [(140, 80, 5, 4, 0.0, "sample"), (21, 64, 2, 16, 9.0, "drop")],
 )
-def test_both_passes_of_a_long_scan_and_the_threshold(backend, groups, dim, members, page, softcap):
+def test_both_passes_of_a_long_scan_and_the_threshold(
+    backend, groups, dim, members, page, softcap, tail
+):
     """The first case has more pages than one program ranks. The draft's third query seals."""
     length, draft = 81 + 64 * groups, 4
     q, k, v = random_qkv(length, heads=1, members=members, dim=dim)
     k *= torch.rand(1, 1, groups + 2, 1).repeat_interleave(64, 2).roll(16, 2)[:, :, :length] + 1
     q = q[:, :, -1:] + 0.3 * q[:, :, -draft:]
-    threshold = 0.004 if groups > 100 else 0.02  # above an even share
+    threshold = 0.008 if groups > 100 else 0.02  # above an even share
     options = {"budget": 512, "threshold": threshold, "page": page, "evict": "forecast"}
     sides = []
     for name in (backend, "reference"):
         device = device_of(name)
-        stream = filled([x.to(device) for x in (q, k, v)], length, **options)
+        stream = filled([x.to(device) for x in (q, k, v)], length, tail=tail, **options)
         with torch.inference_mode():
             stream._rows.reserve(length)
             entries = torch.tensor([[0, *range(length - draft, length + 1)]], device=device)
