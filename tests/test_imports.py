@@ -17,6 +17,7 @@ ORDER = [
     "_reuse",
     "_hf",
     "_traces",
+    "_stream.warm_up",
     "_stream.memory",
     "_stream.stream",  # the public face, which saves and loads
     "_saving",

@@ -10,7 +10,7 @@ from typing import Any
 import numba
 from numba.core import event
 
-from ..notice import say_once
+from ..notice import announce_compiling, count_kernel
 from .disk_cache import cache_on_disk
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
@@ -33,6 +33,7 @@ def _version(path: Path) -> int:
 def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
     """An entry point from Python."""
     function.__qualname__ += f"{_MARK}{_version(Path(function.__code__.co_filename)):08x}"
+    count_kernel(function)
     compiled = numba.njit(function, nogil=True, parallel=parallel, **_OPTIONS)
     cache_on_disk(compiled)
     return compiled
@@ -74,10 +75,9 @@ def inline(function: Callable[..., Any]) -> Any:
 
 class _Announcer(event.Listener):
     def on_start(self, started: Any) -> None:
-        if _MARK in started.data["dispatcher"].py_func.__qualname__:
-            say_once(
-                "compiling CPU kernels; this takes about a minute, once, and is cached on disk"
-            )
+        function = started.data["dispatcher"].py_func
+        if _MARK in function.__qualname__:
+            announce_compiling(function, "CPU")
 
     def on_end(self, ended: Any) -> None:
         """Nothing to add."""

@@ -10,18 +10,20 @@ is then called directly. A parameter's annotation says what it is:
     int, float     int32 and float32; say tl.int64 for an integer that can reach 2^31
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from inspect import signature
 from operator import itemgetter
+from subprocess import CalledProcessError
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from ..notice import say_once
+from ..notice import announce_compiling, count_kernel
 
 _KINDS = (tl.tensor, tl.constexpr, tl.tuple, tl.int64, int, float)
 _ALIGNMENT = 16  # bytes; the one alignment that Triton makes use of
@@ -32,6 +34,29 @@ def entry(unaligned: Collection[str] = ()) -> Callable[[Callable[..., None]], "E
     """Takes the place of `triton.jit` on a kernel that the host launches. One binary serves the
     `unaligned` tensors wherever they start, as it must for a caller's views."""
     return partial(Entry, unaligned=unaligned)
+
+
+def start_driver() -> None:
+    """Triton builds its driver from C on first use. This fails early, and with the remedy."""
+    if not triton.knobs.runtime.interpret:
+        with _needing_a_compiler():
+            triton.runtime.driver.active.get_current_device()
+
+
+@contextmanager
+def _needing_a_compiler() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, FileNotFoundError, CalledProcessError) as error:
+        if isinstance(error, RuntimeError) and "C compiler" not in str(error):
+            raise
+        failed = isinstance(error, CalledProcessError)
+        cause = "its build failed, as printed above" if failed else f"it found none ({error})"
+        raise ValueError(
+            f"Triton needs a C compiler and Python's headers at run time, and {cause}; install "
+            "them (apt install gcc python3-dev), set CC to a compiler, or use the slow "
+            "backend='reference'"
+        ) from error
 
 
 @dataclass
@@ -50,7 +75,8 @@ class _AnyTensor:
 
 class Entry:
     def __init__(self, function: Callable[..., None], unaligned: Collection[str]) -> None:
-        self.name = function.__name__
+        self.name, self._function = function.__name__, function
+        count_kernel(function)
         self.jit = triton.jit(function, repr=self._announce)
         parameters = signature(function).parameters.values()
         self._names = [parameter.name for parameter in parameters]
@@ -86,7 +112,9 @@ class Entry:
         stream = driver.get_current_stream(device)
         hooks = _HOOKS.launch_enter_hook  # a profiler's: a chain of them, or a plain function
         if getattr(hooks, "calls", hooks) or not binary.function:  # or it is not yet loaded
-            binary[grid](*lowered, stream=stream)
+            with _needing_a_compiler():  # some releases build a launcher for each kernel
+                launch = binary[grid]
+            launch(*lowered, stream=stream)
         else:
             binary.run(*grid, stream, binary.function, binary.packed_metadata, *_NO_HOOKS, *lowered)
 
@@ -106,5 +134,5 @@ class Entry:
 
     def _announce(self, _: object) -> str:
         """Triton asks for the name when it generates code, and not when it finds that on disk."""
-        say_once("compiling GPU kernels; this takes about a minute, once, and is cached on disk")
+        announce_compiling(self._function, "GPU")
         return self.name

@@ -38,6 +38,10 @@ def choose_backend(backend: str, device: torch.device) -> str:
     if backend == "triton":
         if not has_triton:
             raise ValueError("backend 'triton' needs Triton; install it or use backend='reference'")
+        if device.type == "cuda" and torch.cuda.is_available():
+            from ..kernels.triton.launch import start_driver  # Triton is slow to import
+
+            start_driver()
         if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
             raise ValueError(
                 f"backend 'triton' cannot serve device {device}; use backend='auto', or set "

@@ -38,5 +38,5 @@ def error_of(*args, **kwargs):
     """The one line that a refused command prints."""
     result = kvstream(*args, **kwargs)
     assert result.status and not result.out
-    (line,) = [line for line in result.err.splitlines() if "compiling" not in line]
+    (line,) = [line for line in result.err.splitlines() if line and "compiling" not in line]
     return line

@@ -79,7 +79,7 @@ def test_what_reaches_the_driver(tmp_path):
     env = {"TRITON_INTERPRET": None, "TRITON_CACHE_DIR": str(tmp_path)}
     cold, warm = (python("-m", "tests.programs.launch_kernel", env=env) for _ in range(2))
     assert cold.returncode == warm.returncode == 0, cold.stderr + warm.stderr
-    assert cold.stderr.count("compiling GPU kernels") == 1
+    assert cold.stderr.count("compiling the GPU kernel scale") == 4
     assert "compiling" not in warm.stderr
 
 

@@ -1,0 +1,58 @@
+"""Compiling a job's kernels ahead of it, by taking a scratch stream through the job's stages."""
+
+import warnings
+from dataclasses import asdict, replace
+from typing import NamedTuple
+
+import torch
+
+from .._base.options import Options
+from ..kernels.layout import MAX_QUERIES
+from .stream import KVStream
+
+# Past all three of these, a longer context runs no kernel that a shorter one does not: the scan
+# has gained its first pass, and a dense prefill no longer expands the past for PyTorch.
+_LONG_BUDGETS, _LONG_TOKENS, _LONG_BYTES = 5, 2**14, 2**27
+_CALLS = (3 * MAX_QUERIES, 2, 1)  # tokens: a chunk of a prompt, a draft and a decode step
+_APPENDED = 4096  # tokens at a time
+
+
+class AttentionShape(NamedTuple):
+    """All that a layer's kernels are specialised on, beside the options and the dtype."""
+
+    kv_heads: int
+    query_heads: int
+    head_dim: int
+    indexed: bool = False  # the model's own indexer names the positions to attend to
+    softcap: bool = False
+    sinks: torch.dtype | None = None
+
+    def options(self, options: Options) -> Options:
+        return replace(options, selector=None) if self.indexed else options
+
+
+@torch.inference_mode()
+def warm_up(
+    options: Options, shape: AttentionShape, dtype: torch.dtype, device: torch.device, tokens: int
+) -> None:
+    """Runs every kernel that such a layer needs for up to `tokens` tokens, in any batch size."""
+    with warnings.catch_warnings(action="ignore"):  # the job's own streams give them
+        stream = KVStream(shape.kv_heads, shape.head_dim, **asdict(shape.options(options)))
+
+    def zeros(heads: int, count: int) -> torch.Tensor:
+        return torch.zeros(1, heads, count, shape.head_dim, dtype=dtype, device=device)
+
+    token_bytes = 2 * shape.kv_heads * shape.head_dim * dtype.itemsize
+    long = max(_LONG_BUDGETS * options.limit, _LONG_TOKENS, _LONG_BYTES // token_bytes)
+    softcap = 30.0 if shape.softcap else None
+    sinks = (
+        torch.zeros(shape.query_heads, dtype=shape.sinks, device=device) if shape.sinks else None
+    )
+    for past in (0, min(tokens, long)):
+        while stream.length < past:
+            kv = zeros(shape.kv_heads, min(past - stream.length, _APPENDED))
+            stream.append(kv, kv)
+        for count in _CALLS:
+            q, kv = zeros(shape.query_heads, count), zeros(shape.kv_heads, count)
+            indices = q.new_zeros(1, count, 1, dtype=torch.int32) if shape.indexed else None
+            stream(q, kv, kv, indices=indices, softcap=softcap, sinks=sinks)
