@@ -40,11 +40,15 @@ def run(args: argparse.Namespace) -> None:
     context = args.context or max(most, 1)
     _check_text(args, context, len(tokens))
     prompt, tasks = plant(tokens[:context], tokenizer, names, args.seed, args.items)
-    _check_positions(args, context + max(args.tokens + 1, room(tasks)), checkpoint.context)
+    positions = context + max(args.tokens + 1, room(tasks))
+    if args.context:
+        checkpoint.allow(positions)
+    _check_positions(args, positions, checkpoint.context)
     for options in settings:
         checkpoint.check_fits(options, context, beside_dense=True)
 
     model = checkpoint.load()
+    checkpoint.warm_up(settings, positions)
     kept = None if args.keep is None else KeptRuns(args.keep, model, prompt)
     scored = tokens[context : context + args.tokens + 1]
     dense = run_dense(model, prompt, scored, tasks, progress, kept)

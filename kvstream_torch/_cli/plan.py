@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 from .._base.options import Options
 from .flags.common import cache_options
-from .output import gib, mib, print_json, print_table
+from .output import mib, print_json, print_table
 
 if TYPE_CHECKING:
-    from .._measure.plan import Plan
+    from .._measure.plan import MemoryPlan
+    from .models import Checkpoint
 
 
 def run(args: argparse.Namespace) -> None:
@@ -17,56 +18,53 @@ def run(args: argparse.Namespace) -> None:
 
     from .._measure.plan import plan
     from .models import Checkpoint
+    from .verdict import verdict
 
     checkpoint = Checkpoint(args.model, args.device, args.dtype)
     checkpoint.check_options(options)
-    absent_gpu = args.device_memory is not None and checkpoint.device.type == "cpu"
     result = plan(
         checkpoint.outline,
         args.context,
         args.batch,
         args.device_memory,
         args.ram,
-        dtype="bfloat16" if absent_gpu and args.dtype.lower() == "auto" else checkpoint.dtype,
+        rows=args.rows,
+        dtype=args.dtype,
         device=checkpoint.device,
         prefill_chunk=args.prefill_chunk,
         **asdict(options),
     )
+    refusal = _refusal(checkpoint, options, args)
     if args.json:
-        print_json(asdict(result))
+        print_json(asdict(result) | {"refusal": refusal})
         return
-    print(f"{args.model} in {result.dtype}, {args.batch:,} x {args.context:,} tokens\n")
+    rows = f", in {args.rows:,} rows" if args.rows > args.batch else ""
+    print(f"{args.model} in {result.dtype}, {args.batch:,} x {args.context:,} tokens{rows}\n")
     _print_memory(result)
-    print(f"\n{verdict(result)}", *(f"Note: {note}." for note in result.notes), sep="\n")
+    print(f"\n{verdict(result, refusal)}")
+    if rows and result.fits:
+        print(f"The rows can hold {result.capacity:,} tokens between them.")
+    for note in result.notes:
+        print(f"Note: {note}.")
 
 
-def verdict(plan: "Plan") -> str:
-    longest = f"With these settings the memory holds {plan.longest_context:,} tokens."
-    if plan.fits:
-        return f"It fits. {longest}"
-    if plan.flags is None:
-        return f"It does not fit, even with the smallest pool and format. {longest}"
-    effect = "changes the output a little" if plan.changes_output else "changes no output"
-    return f"It does not fit. {longest}\nAdd this, which {effect}, and it fits:\n{plan.flags}"
+def _refusal(checkpoint: "Checkpoint", options: Options, args: argparse.Namespace) -> str | None:
+    """What `generate` and `serve` would say to this job, apart from its memory."""
+    absent_gpu = args.device_memory is not None and checkpoint.device.type == "cpu"
+    if absent_gpu and options.backend == "cpu":
+        return "backend 'cpu' cannot serve a GPU; leave out --kv-backend"
+    try:
+        checkpoint.check_positions(args.context)
+        if not absent_gpu:
+            checkpoint.check_machine(options)
+    except ValueError as error:
+        return str(error)
+    if args.context > checkpoint.context:
+        return f"it is longer than the model is trained for, so it needs --context {args.context}"
+    return None
 
 
-def shortfall(plan: "Plan") -> str:
-    """Why a job is refused, in one line."""
-    places = (
-        ("of the GPU", plan.device_bytes, plan.device_limit),
-        ("of RAM", plan.ram_bytes, plan.ram_limit),
-    )
-    lacks = " and ".join(
-        f"{gib(needed)} GiB {place} where {gib(limit)} GiB is available"
-        for place, needed, limit in places
-        if limit is not None and needed > limit
-    )
-    remedies = [f"add {plan.flags}"] if plan.flags else ["choose a smaller model"]
-    remedies += [f"keep to {plan.longest_context:,} tokens"] if plan.longest_context else []
-    return f"the job needs {lacks}; {', or '.join(remedies)} (see kvstream plan)"
-
-
-def _print_memory(plan: "Plan") -> None:
+def _print_memory(plan: "MemoryPlan") -> None:
     on_device = {
         "weights": plan.weights_bytes,
         "prefill (estimated)": plan.prefill_bytes,

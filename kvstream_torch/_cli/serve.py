@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     key = os.environ.get("KVSTREAM_API_KEY") if args.api_key is None else args.api_key
     if key is not None and not (key.isascii() and key.isprintable() and key.strip() == key != ""):
         raise ValueError("the API key must be printable ASCII, not empty and with no outer spaces")
-    with _listen(args.host, args.port) as listener:  # first, since the port may be taken
+    with _bind(args.host, args.port) as listener:  # first, since the port may be taken
         from .._reuse.switch import enable
         from .._server.app import Server
         from .._server.guard import Access
@@ -45,20 +45,29 @@ def run(args: argparse.Namespace) -> None:
             note("note: whoever can reach this port can use the model; set --api-key")
         check_reuse_dir(args.reuse_dir)
         model = checkpoint.load()
+        checkpoint.warm_up(options, context)
         with enable(model, chunk=args.prefill_chunk, **reuse, **asdict(options)) as switch:
             worker = Worker(model, tokenizer, switch, args.max_queue, note)
             server = Server(worker, args.model, context, access)
             url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+            listener.listen()
             note(f"serving {args.model} at {url}, with a context of {context:,} tokens")
             if args.json:
                 print_json({"url": url, "model": args.model, "context": context})
             server.run([listener])
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _bind(host: str, port: int) -> socket.socket:
+    """It does not listen yet, so that no client is left waiting while the model loads."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family)
+        with socket.socket(family) as bound:
+            if os.name == "posix":  # a restart need not wait for the last connections to expire
+                bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if family == socket.AF_INET6:
+                bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+            bound.bind(address)
+            return bound.dup()
     except (OSError, UnicodeError) as error:
         cause = str(getattr(error, "strerror", error)).split(" (while")[0]
         raise ValueError(
@@ -68,11 +77,8 @@ def _listen(host: str, port: int) -> socket.socket:
 
 def _context(checkpoint: "Checkpoint", options: Options, args: argparse.Namespace) -> int:
     """The most tokens that a request may come to, which is known to fit in memory."""
-    if args.context and args.context > checkpoint.context:
-        raise ValueError(
-            f"the context of {checkpoint.name} is {checkpoint.context}; lower --context, or choose "
-            "a model with a longer one"
-        )
+    if args.context:
+        checkpoint.allow(args.context)
     least = args.context or min(_SHORTEST_CONTEXT, checkpoint.context)
     longest = checkpoint.check_fits(options, least, chunk=args.prefill_chunk).longest_context
     context: int = args.context or min(longest, checkpoint.context)

@@ -36,6 +36,8 @@ class Session:
             self.saved = SavedDocument.open(args.load_cache, cache_options(args))
         self.options = self.saved.options if self.saved else options
         self.checkpoint = Checkpoint(args.model, args.device, args.dtype)
+        if args.context:
+            self.checkpoint.allow(args.context)
         self.template = self._template()
         dense = self.options.prefill == "dense"
         default = _DENSE_CHUNK if dense else default_chunk(self.checkpoint.device)
@@ -61,6 +63,7 @@ class Session:
         check_reuse_dir(args.reuse_dir)
 
         model = self.checkpoint.load()
+        self.checkpoint.warm_up(self.options, self.checkpoint.context if args.chat else length)
         torch.manual_seed(args.seed)
         began = time.perf_counter()
         with ExitStack() as stack:
@@ -149,7 +152,7 @@ class Session:
         if len(tokens) >= context:
             raise ValueError(
                 f"the prompt has {len(tokens)} tokens, and the context of {name} is {context}; "
-                "shorten the prompt, or choose a model with a longer context"
+                "shorten the prompt, raise --context, or choose a model with a longer context"
             )
         return int(min(context - len(tokens), self.args.max_new_tokens))
 

@@ -1,12 +1,16 @@
+import json
 import shlex
 import sys
+import tracemalloc
 
 import pytest
 import torch
 import transformers
+from torch.profiler import profile
 
 from kvstream_torch import StreamingCache
 from kvstream_torch._measure.plan import plan
+from kvstream_torch._measure.plan_model import Shapes
 from kvstream_torch._measure.shapes import SHAPES
 from kvstream_torch.kernels.layout import FORMATS
 from tests.cli.running import error_of, json_of, kvstream
@@ -117,3 +121,101 @@ def test_a_job_that_will_not_fit_is_refused_before_the_model_loads(folder, comma
 def test_wrong_arguments(arguments, words):
     with pytest.raises(ValueError, match=words):
         plan(*arguments)
+
+
+def test_a_huge_batch_takes_no_memory_to_plan():
+    one = plan(config := tiny().config, 1000, device="cpu")
+    tracemalloc.start()
+    try:
+        many = plan(config, 1000, "1m", device="cpu")
+        assert tracemalloc.get_traced_memory()[1] < 2**22
+    finally:
+        tracemalloc.stop()
+    assert many.cache.host_bytes == pytest.approx(2**20 * one.cache.host_bytes, rel=0.1)
+
+
+def profiled_peak(work):
+    with profile(profile_memory=True) as profiler:
+        work()
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return int(torch.tensor([event.nbytes() for event in events]).cumsum(0).max())
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("granitemoehybrid", MAMBA | {"mamba_n_heads": 16, "mamba_chunk_size": 128}),
+        ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}),
+        ("qwen3_5_text", {"linear_num_value_heads": 16}),
+    ],
+)
+def test_the_scratch_of_recurrent_layers_is_counted(family, sizes):
+    model, ids = build(family, **sizes), prompt(500)
+    peak = profiled_peak(lambda: model(ids, logits_to_keep=1))
+    assert 0.9 < Shapes(model).activations(500, 500, torch.float32, gpu=False) / peak < 1.4
+
+
+def test_scratch_that_cannot_be_measured_is_named(monkeypatch):
+    model = build("granitemoehybrid", **MAMBA)
+    assert not plan(model, 100).notes
+    assert "mamba_ssm" in plan(model, 100, device_memory="8g").notes[0]
+    mixer = type(Shapes(model).mixers[0])
+    monkeypatch.setattr(mixer, "forward", lambda self, hidden: hidden.sum().item())
+    assert "could not be measured" in plan(model, 100).notes[0]
+
+
+@pytest.mark.parametrize("gpu", [(), ("--device-memory", "24g")])
+def test_python_and_the_command_pick_one_dtype_when_the_config_names_none(
+    gpu, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("kvstream_torch._measure.hardware._cpu", lambda: "flags: avx512_bf16")
+    (config := transformers.LlamaConfig(num_hidden_layers=1)).save_pretrained(tmp_path)
+    command = json_of("plan", "--model", tmp_path, "--context", 99, "--device", "cpu", *gpu)
+    assert plan(config, 99, 1, *gpu[1:], device="cpu").dtype == command["dtype"] == "bfloat16"
+
+
+def test_rows_have_their_own_pools_and_share_the_memory_for_tokens():
+    job, small = (LLAMA, "64k"), {"device_memory": "40g", "ram": "10g", "resident": 8192}
+    one, rows, batch = (plan(*job, **small | n) for n in ({}, {"rows": 8}, {"batch": 8}))
+    assert rows.cache.host_bytes == one.cache.host_bytes
+    assert 4 * one.cache.device_bytes < rows.cache.device_bytes < batch.cache.device_bytes
+    assert (one.capacity, batch.capacity) == (65536, 0)
+    assert rows.capacity == pytest.approx(one.longest_context, rel=0.02)  # both fill the RAM
+    assert plan(*job, **small | {"rows": 8, "ram": "1t"}).capacity == 8 * 65536
+
+
+def verdict_on(config, folder, *flags):
+    config.save_pretrained(folder)
+    result = kvstream("plan", "--model", folder, "--device", "cpu", "--ram", "64g", *flags)
+    assert result.status == 0, result.err
+    return result.out
+
+
+def test_weights_that_do_not_fit_are_named_beside_what_four_bits_would_hold(tmp_path):
+    flags = ("--context", "128k", "--device-memory")
+    said = verdict_on(LLAMA, tmp_path, *flags, "8g")
+    assert "the weights alone need 14.96 GiB of the GPU where 7.60 GiB" in said
+    assert "still too much" in verdict_on(LLAMA, tmp_path, *flags, "4g")
+
+    small = transformers.LlamaConfig.from_dict(LLAMA.to_dict())
+    small.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    real = plan(small, "128k", 1, "8g", "64g")
+    assert real.four_bit is None and plan(LLAMA, "128k", 1, "8g", "64g").four_bit == real
+    assert f"room for {real.longest_context:,} tokens, or for this job with {real.flags}." in said
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "words"),
+    [
+        ({}, ("--context", 5000), "needs --context 5000"),
+        ({"model_type": "gpt2", "n_positions": 4096}, ("--context", 5000), "no positions"),
+        ({}, ("--kv-backend", "cpu", "--device-memory", "24g"), "cannot serve"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, (), "cannot load here"),
+    ],
+)
+def test_a_job_that_the_commands_refuse_is_not_said_to_fit(changes, flags, words, tmp_path):
+    settings = json.loads(tiny().config.to_json_string()) | changes
+    config = transformers.AutoConfig.for_model(**settings)
+    said = verdict_on(config, tmp_path, "--context", 99, *flags)
+    assert words in said and "fits" not in said

@@ -274,7 +274,6 @@ def test_what_cannot_start_is_refused_before_the_model_loads(folder, monkeypatch
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "another --host or --port" in error_of(*command, "--port", taken.getsockname()[1])
     assert "API key" in error_of(*command, "--api-key", "")
-    assert "lower --context" in error_of(*command, "--context", "8k")
     assert "folder" in error_of(*command, "--reuse-dir", __file__)
     monkeypatch.setattr(serve, "find_spec", lambda name: None)
     assert "kvstream-torch[serve]" in error_of(*command)

@@ -21,6 +21,7 @@ def generate(parser: Any) -> None:
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     parser.add_argument("--chat", action="store_true", help="go on, with a turn for each line")
     add_size(parser, "--max-new-tokens", 128, "the longest answer")
+    add_size(parser, "--context", None, "the most tokens, with the answer (default: the model's)")
     add_number(parser, "--temperature", 0, (0, 100), "0 is greedy")
     parser.add_argument("--seed", type=seed, default=0, help="for sampling (default 0)")
     _add_chunk(parser)
@@ -62,6 +63,7 @@ def plan(parser: Any) -> None:
         help="tokens in a sequence, prompt and answer together, such as 500k",
     )
     add_size(parser, "--batch", 1, "sequences at once")
+    add_size(parser, "--rows", 1, "requests that a server runs at once, each with its own pools")
     _add_bytes(parser, "--device-memory", "plan for a GPU of this size (default: this machine's)")
     _add_bytes(parser, "--ram", "plan for this much free RAM (default: this machine's)")
     _add_chunk(parser)

@@ -1,0 +1,169 @@
+"""A job on a machine: the bytes that it needs, and the searches for a variant that fits."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+
+from .._base.options import MAX_SIZE, MIN_BUDGET, Options
+from .._stream.memory import planned_bytes
+from .._stream.warm_up import AttentionShape
+from ..kernels.layout import sealed_groups
+from .plan_model import Shapes
+
+_PREFILL_WORKSPACE = 160 * 2**20  # the most that reading the past takes, at any context
+_SMALLEST_CHUNK = 256
+_SMALLER_FORMATS = ("int8", "k8v4", "q4")  # from the least loss
+
+_planned_bytes = lru_cache(256)(planned_bytes)  # a search asks for the same ones many times
+
+
+@dataclass(frozen=True)
+class CacheBytes:
+    host_bytes: int
+    device_bytes: int
+
+
+class Machine(NamedTuple):
+    device: int | None  # usable bytes; None when the model runs in RAM
+    ram: int | None
+
+    @property
+    def gpu(self) -> bool:
+        return self.device is not None
+
+
+@dataclass(frozen=True)
+class Workload:
+    shapes: Shapes
+    machine: Machine
+    context: int
+    batch: int  # sequences of `context` tokens
+    rows: int  # places for a sequence, each with its own pools; at least `batch`
+    dtype: torch.dtype
+    chunk: int
+    options: Options
+    bits: int | None = None  # to a weight, for another checkpoint of the same model
+    spare: int = 0  # tokens that the rows hold between them, beyond the batch's
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What a remedy may change, as arguments of `plan`."""
+        return {
+            "resident": self.options.resident,
+            "prefill_chunk": self.chunk,
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "format": self.options.format,
+        }
+
+    @property
+    def weights_bytes(self) -> int:
+        return self.shapes.weights(self.dtype, self.bits)
+
+    @property
+    def cache(self) -> CacheBytes:
+        host = device = 0
+        for shape, layers in Counter(self.shapes.streams).items():
+            in_ram, on_device = self._layer_bytes(shape)
+            host, device = host + layers * in_ram, device + layers * on_device
+        return CacheBytes(host, device)
+
+    def _layer_bytes(self, shape: AttentionShape) -> tuple[int, int]:
+        options = shape.options(self.options)
+        layer = options, shape.kv_heads, shape.head_dim, shape.query_heads, self.dtype
+        host, device = _planned_bytes(*layer, self.batch, self.context, self.machine.gpu)
+        if self.rows == self.batch:
+            return host, device
+        # Every row has its pools and tables, but pages and their digests exist only where held.
+        layout, full_row = options.layout(shape.head_dim), sealed_groups(self.context)
+        spare = shape.kv_heads * sealed_groups(self.spare)
+        absent = shape.kv_heads * (self.rows - self.batch) * full_row - spare
+        device = _planned_bytes(*layer, self.rows, self.context, self.machine.gpu)[1]
+        host += spare * layout.group_pages * layout.page_bytes
+        return host, device - absent * layout.digest_bytes
+
+    @property
+    def prefill_bytes(self) -> int:
+        chunk = min(self.chunk, self.context)
+        one = self.shapes.activations(chunk, self.context, self.dtype, self.machine.gpu)
+        return self.batch * one + _PREFILL_WORKSPACE
+
+    @property
+    def other_layers_bytes(self) -> int:
+        return self.rows * self.shapes.other_layers(self.context, self.dtype)
+
+    @cached_property
+    def totals(self) -> tuple[int, int]:
+        """On the GPU, and in RAM."""
+        cache = self.cache
+        device = self.weights_bytes + self.prefill_bytes + self.other_layers_bytes
+        device += cache.device_bytes
+        return (device, cache.host_bytes) if self.machine.gpu else (0, device + cache.host_bytes)
+
+    @property
+    def weights_fit(self) -> bool:
+        limit = self.machine.device if self.machine.gpu else self.machine.ram
+        return limit is None or self.weights_bytes <= limit
+
+    @property
+    def fits(self) -> bool:
+        pairs = zip(self.totals, self.machine, strict=True)
+        return all(limit is None or needed <= limit for needed, limit in pairs)
+
+
+def remedy(job: Workload) -> Workload | None:
+    """The variant that fits and loses least: a smaller pool loses nothing, a smaller chunk or
+    dtype changes rounding, and a smaller format loses accuracy."""
+    if job.fits:
+        return job
+    options = job.options
+    page_bytes = {
+        name: replace(options, format=name).layout(64).page_bytes
+        for name in (options.format, *_SMALLER_FORMATS)
+    }
+    formats = [options.format]
+    formats += [name for name, size in page_bytes.items() if size < page_bytes[options.format]]
+    halved = job.dtype == torch.float32 and not job.shapes.loaded
+    dtypes = [job.dtype, torch.bfloat16] if halved else [job.dtype]
+    sizes = product(_halvings(job.chunk, _SMALLEST_CHUNK), _halvings(options.resident, MIN_BUDGET))
+    # Once the chunk changes at all, a pool that holds the budget is worth a smaller chunk.
+    ranked = sorted(sizes, key=lambda size: (size[0] < job.chunk, size[1] < options.limit))
+    for format, dtype in product(formats, dtypes):
+        variants = [
+            replace(
+                job, dtype=dtype, chunk=chunk, options=replace(options, format=format, resident=n)
+            )
+            for chunk, n in ranked
+        ]
+        if min(variants, key=lambda variant: (variant.chunk, variant.options.resident)).fits:
+            return next(variant for variant in variants if variant.fits)
+    return None
+
+
+def longest_context(job: Workload) -> int:
+    bound = job.context
+    while bound < MAX_SIZE and replace(job, context=bound).fits:
+        bound = min(4 * bound, MAX_SIZE)
+    return _most(bound, lambda tokens: replace(job, context=tokens).fits)
+
+
+def capacity(job: Workload) -> int:
+    """The most tokens that the rows can hold between them; 0 if the job does not fit."""
+    if not job.fits:
+        return 0
+    empty = (job.rows - job.batch) * job.context
+    return job.batch * job.context + _most(empty, lambda tokens: replace(job, spare=tokens).fits)
+
+
+def _most(bound: int, fits: Callable[[int], bool]) -> int:
+    return bisect_left(range(1, bound + 1), True, key=lambda tokens: not fits(tokens))
+
+
+def _halvings(first: int, least: int) -> list[int]:
+    powers = (1 << power for power in reversed(range((first - 1).bit_length())))
+    return [first, *(size for size in powers if size >= least)]

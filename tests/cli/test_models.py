@@ -1,0 +1,93 @@
+"""What --model and --context accept."""
+
+import shutil
+
+import pytest
+import transformers
+
+from kvstream_torch._measure.plan_model import outline
+from kvstream_torch._measure.positions import most_positions, trained_context
+from tests.cli.running import error_of, json_of, kvstream
+from tests.cli.serving import serving
+from tests.hf.models import build, qwen_vl
+from tests.hf.tokenizer import byte_tokenizer
+
+ORIGINAL = "original_max_position_embeddings"
+LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LONG = ("--raw", "--prompt", "a" * 300, "--max-new-tokens", 2, "--device", "cpu")
+
+
+def saved(folder, family="llama", **changes):
+    build(family, vocab_size=257, max_position_embeddings=128, **changes).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("stated", "rope", "context"),
+    [
+        (40960, {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 32768}, 131072),  # Qwen3
+        (32768, {"rope_type": "yarn", "factor": 4.0}, 131072),
+        (131072, {"rope_type": "yarn", "factor": 32.0, ORIGINAL: 4096}, 131072),  # gpt-oss
+        (4096, {"rope_type": "dynamic", "factor": 2.0}, 8192),
+        (16384, {"rope_type": "linear", "factor": 4.0}, 16384),
+        (131072, {"rope_type": "llama3", "factor": 32.0, ORIGINAL: 8192} | LLAMA3, 131072),
+    ],
+)
+def test_the_trained_context_follows_the_scaling(stated, rope, context):
+    config = transformers.LlamaConfig(
+        num_hidden_layers=1,
+        max_position_embeddings=stated,
+        rope_parameters=rope | {"rope_theta": 1e4},
+    )
+    model = outline(config)
+    assert (trained_context(model), most_positions(model)) == (context, None)
+
+
+def test_scaling_may_belong_to_one_kind_of_layer():
+    model = outline(transformers.Gemma3TextConfig(num_hidden_layers=1, max_position_embeddings=99))
+    model.config.rope_parameters["full_attention"] |= {"rope_type": "yarn", "factor": 2.0}
+    assert trained_context(model) == 198
+
+
+def test_a_context_that_yarn_extends_needs_no_flag(tmp_path):
+    rope = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 128, "rope_theta": 1e4}
+    result = kvstream("generate", "--model", saved(tmp_path, rope_parameters=rope), *LONG)
+    assert result.status == 0 and "trained for" not in result.err
+
+
+def test_an_explicit_context_past_the_trained_one_warns_and_runs(tmp_path, document, capsys):
+    model = saved(tmp_path / "model")
+    assert "--context" in error_of("generate", "--model", model, *LONG)
+    for command in (("generate", *LONG), ("eval", document, "--tokens", 8, "--no-split")):
+        result = kvstream(*command, "--model", model, "--context", 400)
+        assert result.status == 0 and "is trained for 128 tokens" in result.err
+    with serving(model, "--context", 400) as served:
+        assert served.complete("a" * 300, max_tokens=2).usage.prompt_tokens == 300
+    assert "is trained for 128 tokens" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("family", ["gpt2", "opt"])
+def test_a_table_of_positions_cannot_be_exceeded(family, tmp_path):
+    model = saved(tmp_path, family, head_dim=..., num_key_value_heads=...)
+    assert "lower --context" in error_of("generate", "--model", model, *LONG, "--context", 400)
+
+
+def test_gguf_is_refused_as_what_it_is(tmp_path, folder):
+    for name in ("model.gguf", "blob"):
+        (tmp_path / name).write_bytes(b"GGUF\x03\0\0\0")
+    shutil.copy(folder / "config.json", tmp_path)  # some GGUF repositories have one
+    hub_names = ("someone/Model-GGUF", "someone/Model-GGUF:Q4_K_M", "absent.gguf")
+    for name in (tmp_path / "model.gguf", tmp_path / "blob", tmp_path, *hub_names):
+        assert "llama.cpp's format" in error_of("plan", "--model", name, "--context", 9)
+    assert "is a file" in error_of("plan", "--model", folder / "config.json", "--context", 9)
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    assert json_of("plan", "--model", tmp_path, "--context", 9)["fits"]
+
+
+def test_a_model_that_plan_accepts_as_one_that_sees_also_loads(tmp_path):
+    model = qwen_vl()
+    model.resize_token_embeddings(257, mean_resizing=False)
+    model.save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    assert json_of("generate", "--model", tmp_path, *LONG)["prompt_tokens"] == 300
