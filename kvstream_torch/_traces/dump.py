@@ -4,17 +4,20 @@ import os
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from io import FileIO
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch.distributed
 
 from .._base.files import StrPath, check_writable, expanded
-from .._stream.hooks import SelectedPages
+from .._base.options import Options
+from .._stream.hooks import Hook, SelectedPages
+from .._stream.packed import PackedCache
+from .._stream.stats import Stats
 from .._stream.stream import KVStream
 from .sidecar import Sidecar, sidecar_path, write_sidecar
 
@@ -22,25 +25,63 @@ if TYPE_CHECKING:
     from .._hf.cache import StreamingCache
 
 
+class _Traced(NamedTuple):
+    """What a dump needs of one layer."""
+
+    options: Options
+    head_dim: int
+    events: Callable[[], Counter[str]]
+    stats: Callable[[], Stats]
+    hooked: Callable[[Hook], AbstractContextManager[object]]
+
+
 @contextmanager
-def dump_kv_select(source: "KVStream | StreamingCache", path: StrPath) -> Iterator[None]:
+def dump_kv_select(
+    source: "KVStream | StreamingCache | PackedCache", path: StrPath
+) -> Iterator[None]:
     """Writes every resolve call to `path` as it happens, and a sidecar to `path` + '.json'.
 
     In the path, `{rank}` stands for the process's rank under torch.distributed.
     """
-    streams = {0: source} if isinstance(source, KVStream) else getattr(source, "streams", None)
-    if not streams:
+    if not (layers := _layers_of(source)):
         raise ValueError("source must be a KVStream, or a StreamingCache that streams some layer")
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     rank = torch.distributed.get_rank() if distributed else 0
     with ExitStack() as stack:
         own_path = os.fspath(path).replace("{rank}", str(rank))
         file = stack.enter_context(_claim(own_path, rank, distributed))
-        writer = _Writer(file, streams, rank)
+        writer = _Writer(file, layers, rank)
         stack.callback(writer.update_sidecar)
-        for layer, stream in streams.items():
-            stack.enter_context(stream.register_select_hook(partial(writer.write, layer)))
+        for layer, traced in layers.items():
+            stack.enter_context(traced.hooked(partial(writer.write, layer)))
         yield
+
+
+def _layers_of(source: object) -> dict[int, _Traced]:
+    if isinstance(source, PackedCache):
+        return {index: _packed_layer(source, index) for index in source.layers}
+    streams = {0: source} if isinstance(source, KVStream) else getattr(source, "streams", None)
+    return {index: _stream_layer(stream) for index, stream in (streams or {}).items()}
+
+
+def _stream_layer(stream: KVStream) -> _Traced:
+    hooked = stream.register_select_hook
+    return _Traced(stream._options, stream._head_dim, lambda: stream._events, stream.stats, hooked)
+
+
+def _packed_layer(cache: PackedCache, index: int) -> _Traced:
+    """The trace's sequences are the rows. A row that is released counts as a reset."""
+
+    @contextmanager
+    def hooked(hook: Hook) -> Iterator[None]:
+        cache.hooks[index].append(hook)
+        try:
+            yield
+        finally:
+            cache.hooks[index].remove(hook)
+
+    layer = cache.layers[index]
+    return _Traced(layer.options, layer.shape.head_dim, lambda: cache.events, layer.stats, hooked)
 
 
 def _claim(given: StrPath, rank: int, may_rename: bool) -> FileIO:
@@ -68,12 +109,12 @@ def _claim(given: StrPath, rank: int, may_rename: bool) -> FileIO:
 
 
 class _Writer:
-    def __init__(self, file: FileIO, streams: Mapping[int, KVStream], rank: int) -> None:
-        self.file, self.streams, self.rank = file, streams, rank
+    def __init__(self, file: FileIO, layers: Mapping[int, _Traced], rank: int) -> None:
+        self.file, self.layers, self.rank = file, layers, rank
         self.whole_bytes = 0
         self.pools: dict[tuple[int, int, int], int] = {}  # (layer, sequence, head): its number
-        self.events_before = {layer: Counter(stream._events) for layer, stream in streams.items()}
-        self.warm = any(stream.stats().lookups for stream in streams.values())
+        self.events_before = {layer: Counter(traced.events()) for layer, traced in layers.items()}
+        self.warm = any(traced.stats().lookups for traced in layers.values())
         self.described: dict[int, object] = {}  # for each layer, what the sidecar already covers
         self.update_sidecar()
 
@@ -107,17 +148,16 @@ class _Writer:
         self.whole_bytes += len(data)
 
     def _events(self, layer: int) -> Counter[str]:
-        return self.streams[layer]._events - self.events_before[layer]
+        return self.layers[layer].events() - self.events_before[layer]
 
     def update_sidecar(self) -> None:
         events = Counter({"warm_start": int(self.warm)})
-        for layer in self.streams:
+        for layer in self.layers:
             events |= self._events(layer)
-        stream = next(iter(self.streams.values()))
-        options = stream._options
+        options, head_dim, *_ = next(iter(self.layers.values()))
         sidecar = Sidecar(
             page=options.page,
-            bytes_per_page=options.layout(stream._head_dim).page_bytes,
+            bytes_per_page=options.layout(head_dim).page_bytes,
             slots=options.slots,
             evict=options.evict,
             half_life=options.half_life,

@@ -9,6 +9,7 @@ import torch
 from kvstream_torch import KVStream, StreamingCache, dump_kv_select, read_trace, replay
 from tests.helpers import FAST_BACKENDS, SPARSE, decode, filled, part, random_qkv, same_bits
 from tests.hf.models import generate, prompt, tiny
+from tests.stream.packing import next_tokens, packed_cache, run_pass
 
 
 @pytest.mark.parametrize("backend", FAST_BACKENDS)
@@ -82,3 +83,20 @@ def test_a_path_that_is_unwritable_or_in_use_is_refused(tmp_path):
         for path in (tmp_path / "trace", tmp_path, Path(tmp_path, "absent", "trace")):
             with pytest.raises(ValueError, match="writ"), dump_kv_select(stream, path):
                 pass
+
+
+def test_a_packed_caches_trace_gives_its_misses_and_notes_a_row_that_is_reused(tmp_path):
+    cache, qkv = packed_cache(rows=2, layers=2, budget=256, resident=320), random_qkv(700)
+    rows = [cache.admit(600), cache.admit(500)]
+    with dump_kv_select(cache, tmp_path / "trace"):
+        for counts in [(600, 500), *[(1, 1)] * 40]:
+            feeds = zip(rows, counts, strict=True)
+            run_pass(cache, {row: next_tokens(cache, row, qkv, n) for row, n in feeds})
+        cache.release(rows[0])
+    with pytest.warns(UserWarning, match="the live run had reset"):
+        report, stats = replay(tmp_path / "trace"), cache.stats()
+    assert report["lookups"] == stats.lookups
+    assert report["policies"]["clock"]["misses"] == stats.misses
+    sidecar = json.loads((tmp_path / "trace.json").read_text())
+    assert len(sidecar["pools"]) == 8 and sidecar["events"]["reset"] == 1
+    assert not any(cache.hooks.values())
