@@ -51,6 +51,8 @@ class Layout(NamedTuple):
     """Byte offsets within a page, and within the digest of one head's group.
 
     page (RAM):       key rows | value rows | key scales | value scales
+    latent page:      key rows | key scales. A value is the start of its key, so the values' offsets
+                      name the keys' bytes
     digest (device):  header | sketch
     header:           q4 keys' centre and spread, or int8 and fp8 keys' mean and deviation, fp16
                       [2, width]. The latter is also the start of a TWO_BIT sketch
@@ -64,6 +66,8 @@ class Layout(NamedTuple):
 
     head_dim: int
     width: int  # head_dim, padded with zeros to whole vectors
+    latent: int  # how many of a key's first channels are its value; 0 if values are stored
+    value_dim: int
     page: int
     group_pages: int
     key_codec: int
@@ -82,13 +86,16 @@ class Layout(NamedTuple):
     digest_bytes: int
 
 
-def make_layout(head_dim: int, format: str, page: int, selector: str | None) -> Layout:
-    codecs = FORMATS[format]
+def make_layout(
+    head_dim: int, format: str, page: int, selector: str | None, latent: int = 0
+) -> Layout:
+    codecs = FORMATS[format][:1] * 2 if latent else FORMATS[format]
     width = round_up(head_dim, Q4_BLOCK if Q4 in codecs else 16)
     key_row, value_row = (width * _BITS[codec] // 8 for codec in codecs)
     key_scales, value_scales = (_scales_per_row(codec, width) for codec in codecs)
-    key_scales_at = page * (key_row + value_row)
-    value_scales_at = key_scales_at + 2 * page * key_scales
+    values_at = 0 if latent else page * key_row
+    key_scales_at = values_at + page * value_row
+    value_scales_at = key_scales_at + (0 if latent else 2 * page * key_scales)
     sketch = SELECTORS[selector] if selector else NO_SKETCH
     header_bytes = 4 * width if key_scales else 0
     sketch_at = 0 if sketch == TWO_BIT and codecs[0] in LEVEL_ABOVE else header_bytes
@@ -99,6 +106,8 @@ def make_layout(head_dim: int, format: str, page: int, selector: str | None) -> 
     return Layout(
         head_dim=head_dim,
         width=width,
+        latent=latent,
+        value_dim=latent or head_dim,
         page=page,
         group_pages=GROUP // page,
         key_codec=codecs[0],
@@ -107,7 +116,7 @@ def make_layout(head_dim: int, format: str, page: int, selector: str | None) -> 
         value_row_bytes=value_row,
         key_scales=key_scales,
         value_scales=value_scales,
-        values_at=page * key_row,
+        values_at=values_at,
         key_scales_at=key_scales_at,
         value_scales_at=value_scales_at,
         page_bytes=round_up(value_scales_at + 2 * page * value_scales, 16),

@@ -51,7 +51,9 @@ def make_rule(
     tail: str,
 ) -> Rule:
     masses = layout.sketch == TWO_BIT  # upper bounds are no masses, and have no first pass
-    shortlist = max(2 * budget // GROUP, SHORTEST_LIST) if masses and scan == "shortlist" else 0
+    # A latent's many heads would drown what a few of its channels say for one of them.
+    listed = masses and scan == "shortlist" and not layout.latent
+    shortlist = max(2 * budget // GROUP, SHORTEST_LIST) if listed else 0
     least = min(budget // 2, MINIMUM) // layout.page
     threshold, sample = threshold if masses else 0.0, masses and tail == "sample"
     floor = threshold * SAMPLED_FLOOR if sample else threshold

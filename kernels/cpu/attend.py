@@ -63,7 +63,7 @@ class _Pages(NamedTuple):
 
 class _Tile(NamedTuple):
     keys: Array  # [LANES, width]
-    values: Array  # [LANES, width]
+    values: Array  # [LANES, width]; for a latent, the keys themselves
     key_scales: Array  # [LANES, blocks]
     value_scales: Array
 
@@ -141,7 +141,7 @@ def _attend_share(
     softmax = new_softmax(members, layout.width)
     rows = aligned_zeros((2, LANES, layout.width))
     scales = aligned_zeros((2, LANES, layout.key_scales))
-    tile = _Tile(rows[0], rows[1], scales[0], scales[1])
+    tile = _Tile(rows[0], rows[0 if layout.latent else 1], scales[0], scales[1])
     addresses = np.empty(pages.chosen.shape[3] + _AHEAD_CELLS, np.int64)
     tasks = 0
     for count in pages.chosen_counts.flat:
@@ -242,7 +242,8 @@ def _add_pages(
             for cell in range(first, first + run):
                 if not visible.size or visible[FIRST + number * layout.page + cell]:
                     decode_key(layout, page, cell, digest, tile.keys, filled)
-                    decode_value(layout, page, cell, tile.values, filled)
+                    if not layout.latent:
+                        decode_value(layout, page, cell, tile.values, filled)
                     softmax.boosts[filled] = boosts[index]
                     filled += 1
                     if filled == LANES:
@@ -278,7 +279,7 @@ def _flush(tile: _Tile, count: int, softcap: float, softmax: Softmax) -> int:
 def _merge(
     layout: Layout, counts: Array, sinks: Array, partials: Array, out: int, codec: int
 ) -> None:
-    """`out` is the address of [B, T, H * G, head_dim], in that codec."""
+    """`out` is the address of [B, T, H * G, value_dim], in that codec."""
     keep_loops_rolled()
     batch, heads, tokens, _, members, _ = partials.shape
     width = layout.width
@@ -298,6 +299,6 @@ def _merge(
                 store(
                     sums, at, multiply_add(load(parts, (split, member, at)), share, load(sums, at))
                 )
-        first = (((entry * tokens + token) * heads + head) * members + member) * layout.head_dim
-        for at in range(layout.head_dim):
+        first = (((entry * tokens + token) * heads + head) * members + member) * layout.value_dim
+        for at in range(layout.value_dim):
             write_raw(codec, out, first + at, sums[at] / mass)

@@ -52,7 +52,7 @@ def seal_group(
             layout.value_scales,
         ),
     )
-    for part in range(2):
+    for part in range(1 if layout.latent else 2):
         for cell in range(GROUP):
             decode_raw(codec, sources[part] + cell * row_bytes, rows, cell)
         levelled = _level(layout, rows, header) if part == 0 and layout.header_bytes else 0

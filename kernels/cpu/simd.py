@@ -345,27 +345,7 @@ def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
 
 
 total = _reduction(lambda ir_, a, b: ir_.fadd(a, b))
-bitwise_union = _reduction(lambda ir_, a, b: ir_.or_(a, b))
 largest = _reduction(lambda ir_, a, b: ir_.select(ir_.fcmp_ordered(">", a, b), a, b))
-
-
-@intrinsic
-def store_totals(typing: Any, array: Any, index: Any, vectors: Any) -> Any:
-    """Stores the totals of four vectors side by side, in half the operations of four totals."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def add(a: Any, b: Any, left: Any, right: Any) -> Any:
-            return builder.fadd(_shuffle(builder, a, b, left), _shuffle(builder, a, b, right))
-
-        a, b, c, d = (
-            add(x, x, range(8), range(8, 16)) for x in cgutils.unpack_tuple(builder, args[2])
-        )
-        pairs = [0, 2, 8, 10, 4, 6, 12, 14], [1, 3, 9, 11, 5, 7, 13, 15]
-        both = add(add(a, b, *pairs), add(c, d, *pairs), *pairs)
-        target = _pointer(context, builder, signature, args, Vector(types.float32, 4))
-        builder.store(add(both, both, range(4), range(4, 8)), target, align=1)
-
-    return types.void(array, index, vectors), emit
 
 
 def _multiply_pairs(builder: Any, a: Any, b: Any, x86_names: tuple[str, str]) -> Any:

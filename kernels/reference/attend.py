@@ -11,7 +11,7 @@ from .fetch import stored_page
 def attend(
     store: StoreBuffers, pool: PoolBuffers, query: Query, selection: Selection, out: Tensor
 ) -> None:
-    """Fills out [B, T, H * G, head_dim] from each query's window and chosen pages.
+    """Fills out [B, T, H * G, value_dim] from each query's window and chosen pages.
 
     Padding, and a query that sees nothing, get zeros.
     """
@@ -37,7 +37,7 @@ def attend(
             if query.sinks is not None:
                 logits = torch.cat([logits, query.sinks.view(heads, -1, 1)[head].float()], 1)
             result = logits.softmax(-1)[:, : kv.shape[1]] @ kv[1]
-            out[entry, token, head] = cast(result[:, : layout.head_dim], out.dtype)
+            out[entry, token, head] = cast(result[:, : layout.value_dim], out.dtype)
 
 
 def _read_pages(

@@ -16,7 +16,7 @@ _BLOCK = 2048  # cells at once, which bounds temporary memory
 def attend_tiles(
     store: StoreBuffers, query: Query, tiles: Tiles, chosen: Tensor, out: Tensor
 ) -> None:
-    """Fills the tiles' positions of out [T, H * G, head_dim], from `query.q` [1, H * G, T, ...].
+    """Fills the tiles' positions of out [T, H * G, value_dim], from `query.q` [1, H * G, T, ...].
 
     `chosen` is bool [H, tiles, pages]. A query that sees nothing gets zeros.
     """
@@ -44,7 +44,7 @@ def attend_tiles(
                 weights, shrink, peak = (logits - higher).exp(), (peak - higher).exp(), higher
                 sums = sums * shrink + weights @ v
                 mass = mass * shrink + weights.sum(-1, keepdim=True)
-            result = (sums / mass.clamp(min=1e-30))[..., : layout.head_dim].transpose(0, 1)
+            result = (sums / mass.clamp(min=1e-30))[..., : layout.value_dim].transpose(0, 1)
             out[span.start : span.end].unflatten(1, (heads, -1))[:, head] = cast(result, out.dtype)
 
 

@@ -61,8 +61,11 @@ def encode_groups(layout: Layout, kv: Tensor) -> tuple[Tensor, Tensor]:
         codes, scales = _encode((keys - mean) / deviation, INT8)
         key_rows = codes.where(_per_channel(levelled, layout.width), key_rows.view(torch.int8))
         key_scales = (-scales).where(levelled[..., None], key_scales)
-    value_rows, value_scales = _encode(values, layout.value_codec)
-    parts = [part for part in (key_rows, value_rows, key_scales, value_scales) if part.numel()]
+    parts = [key_rows, key_scales]
+    if not layout.latent:
+        value_rows, value_scales = _encode(values, layout.value_codec)
+        parts = [key_rows, value_rows, key_scales, value_scales]
+    parts = [part for part in parts if part.numel()]
     shape = (len(keys), layout.group_pages, -1)
     pages = torch.cat([part.reshape(shape).view(torch.uint8) for part in parts], -1)
     pages = pad(pages, (0, layout.page_bytes - pages.shape[-1]))
@@ -105,11 +108,6 @@ def decode_pages(layout: Layout, pages: Tensor, digests: Tensor, peek: bool = Tr
 
     rows, scales = part(0, layout.key_row_bytes), part(layout.key_scales_at, 2 * layout.key_scales)
     keys = _decode(rows, scales, layout.key_codec)
-    values = _decode(
-        part(layout.values_at, layout.value_row_bytes),
-        part(layout.value_scales_at, 2 * layout.value_scales),
-        layout.value_codec,
-    )
     if layout.key_codec == Q4:
         centre, spread = _header(layout, digests)
         keys = keys * spread + centre
@@ -117,6 +115,13 @@ def decode_pages(layout: Layout, pages: Tensor, digests: Tensor, peek: bool = Tr
         levelled, (mean, deviation) = scales.view(torch.int16) < 0, _header(layout, digests)
         restored = mean - _decode(rows, scales, INT8) * deviation  # the scales are negative
         keys = restored.where(_per_channel(levelled, layout.width), keys)
+    if layout.latent:
+        return keys.expand(2, -1, -1, -1)
+    values = _decode(
+        part(layout.values_at, layout.value_row_bytes),
+        part(layout.value_scales_at, 2 * layout.value_scales),
+        layout.value_codec,
+    )
     return torch.stack([keys, values])
 
 

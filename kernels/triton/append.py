@@ -25,7 +25,7 @@ def append(store: StoreBuffers, step: Step, k: Tensor, v: Tensor) -> None:
         tokens,
         store.table.shape[1],
         store.layout,
-        block_width(store.layout),
+        min(block_width(store.layout), 256),
         **tuning(8, 255, exact=True),
     )
 
@@ -78,8 +78,10 @@ def _copy_rows(
     L: tl.constexpr,
     BLOCK_W: tl.constexpr,
 ) -> None:
-    token, channel = tl.arange(0, MAX_QUERIES)[:, None].to(tl.int64), tl.arange(0, BLOCK_W)[None, :]
-    inside = real[:, None] & (channel < L.head_dim)
-    source += head * strides[1]
-    rows = tl.load(source + token * strides[2] + channel * strides[3], inside)
-    tl.store(window + window_row(cell)[:, None] * L.width + channel, rows, inside)
+    token = tl.arange(0, MAX_QUERIES)[:, None].to(tl.int64)
+    source += head * strides[1] + token * strides[2]
+    for start in range(0, L.head_dim, BLOCK_W):
+        channel = tl.arange(0, BLOCK_W)[None, :] + start
+        inside = real[:, None] & (channel < L.head_dim)
+        rows = tl.load(source + channel * strides[3], inside)
+        tl.store(window + window_row(cell)[:, None] * L.width + channel, rows, inside)

@@ -13,7 +13,6 @@ from .common import (
     LOG2_E,
     LOWEST,
     WINDOW,
-    block_width,
     digest_address,
     dot_type,
     load_queries,
@@ -25,19 +24,24 @@ from .common import (
     read_entry,
     sealed_groups,
     tuning,
+    value_width,
     window_cell,
 )
+from .latent import page_products, window_products
 from .launch import entry
-from .softmax import narrow, weigh
+from .softmax import narrow, weigh_products
+
+_LATENT_HEADS = 16  # whose sums fit in a program's registers
 
 
 def attend(
     store: StoreBuffers, pool: PoolBuffers, query: Query, selection: Selection, out: Tensor
 ) -> None:
     batch, heads, tokens, parts, members, _ = selection.partials.shape
-    width, exact = block_width(store.layout), query.q.dtype == torch.float32
+    width, exact = value_width(store.layout), query.q.dtype == torch.float32
+    block = _LATENT_HEADS if store.layout.latent else power_of_two(members)
     tile = max(min((2048 if exact else 8192) // width, 64), 16)  # cells that fit in registers
-    _attend[(parts, tokens, batch * heads)](
+    _attend[(parts, tokens, batch * heads * -(-members // block))](
         query.q,
         store.window,
         selection.step.entries,
@@ -62,7 +66,7 @@ def attend(
         CAPPED=bool(query.softcap),
         DOT=dot_type(query.q.dtype),
         TILE=tile,
-        BLOCK_G=power_of_two(members),
+        BLOCK_G=block,
         BLOCK_W=width,
         **tuning(8 if exact or width > 64 else 4, 255),
     )
@@ -110,8 +114,10 @@ def _attend(
     BLOCK_G: tl.constexpr,
     BLOCK_W: tl.constexpr,
 ) -> None:
-    """Part 0 of a query is its window. The other parts take tiles of its pages in turn."""
-    part, token, asked = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
+    """Part 0 of a query is its window. The other parts take tiles of its pages in turn. Only a
+    latent has more than one block of heads."""
+    BLOCKS: tl.constexpr = (MEMBERS + BLOCK_G - 1) // BLOCK_G
+    part, token, asked = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64) // BLOCKS
     parts, tokens = tl.num_programs(0), tl.num_programs(1)
     batch, head, query = asked // HEADS, asked % HEADS, asked * tokens + token
     start, paged_cells = (part - 1) * TILE, tl.load(chosen_counts + query) * L.page
@@ -120,7 +126,12 @@ def _attend(
     row, counts = read_entry(entries, batch, tokens)
     pool = row * HEADS + head
     q += batch * q_strides[0] + head * MEMBERS * q_strides[1] + token * q_strides[2]
-    queries = load_queries(q, q_strides[1], q_strides[3], L, MEMBERS, BLOCK_G, BLOCK_W).to(DOT)
+    member = tl.program_id(2) % BLOCKS * BLOCK_G + tl.arange(0, BLOCK_G)
+    real = member < MEMBERS
+    if L.latent:
+        queries = q + member * q_strides[1]
+    else:
+        queries = load_queries(q, q_strides[1], q_strides[3], L, MEMBERS, BLOCK_G, BLOCK_W).to(DOT)
     if visible is not None:
         visible += ((batch * MARKED + head % MARKED) * tokens + token) * groups * GROUP
     sums = tl.zeros((BLOCK_G, BLOCK_W), tl.float32)
@@ -138,12 +149,16 @@ def _attend(
             seen = cell < end
             if visible is not None:
                 seen &= tl.load(visible + cell, seen, 0) != 0
-            k = load_window(raw, cell, seen, L, BLOCK_W).to(DOT)
-            p, shrink, peak, mass = weigh(
-                queries, k, seen[None, :], peak, mass, scale, softcap, CAPPED
+            if L.latent:
+                qk = window_products(queries, q_strides[3], real, raw, cell, seen, L, DOT)
+            else:
+                k = load_window(raw, cell, seen, L, BLOCK_W).to(DOT)
+                qk = tl.dot(queries, tl.trans(k), input_precision="ieee")
+            p, shrink, peak, mass = weigh_products(
+                qk, seen[None, :], peak, mass, scale, softcap, CAPPED
             )
             v = load_window(raw + WINDOW * L.width, cell, seen, L, BLOCK_W).to(DOT)
-            sums = tl.dot(p, v, sums * shrink, input_precision="ieee")
+            sums = tl.dot(p.to(DOT), v, sums * shrink, input_precision="ieee")
             first += TILE
     else:
         table += row * groups * 2
@@ -161,19 +176,25 @@ def _attend(
             digests = pages
             if L.header_bytes > 0:
                 digests = digest_address(table, head, page // L.group_pages, valid, L)
-            keys = narrow(decode(pages, within, digests, valid, 0, L, False, BLOCK_W), DOT)
-            w, fade, peak, mass = weigh(
-                queries, keys, valid[None, :], peak, mass, scale, softcap, CAPPED, boost
+            if L.latent:
+                products = page_products(
+                    queries, q_strides[3], real, pages, within, digests, valid, L, DOT
+                )
+            else:
+                keys = narrow(decode(pages, within, digests, valid, 0, L, False, BLOCK_W), DOT)
+                products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+            w, fade, peak, mass = weigh_products(
+                products, valid[None, :], peak, mass, scale, softcap, CAPPED, boost
             )
-            values = narrow(decode(pages, within, digests, valid, 0, L, True, BLOCK_W), DOT)
-            sums = tl.dot(w, values, sums * fade, input_precision="ieee")
+            values = decode(pages, within, digests, valid, 0, L, L.latent == 0, BLOCK_W)
+            sums = tl.dot(w.to(DOT), narrow(values, DOT), sums * fade, input_precision="ieee")
             start += (parts - 1) * TILE
 
-    member, channel = tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_W)[None, :]
+    channel = tl.arange(0, BLOCK_W)[None, :]
     out = partials + ((query * parts + part) * MEMBERS + member) * (L.width + 2)
-    tl.store(out[:, None] + channel, sums, (member[:, None] < MEMBERS) & (channel < L.width))
-    tl.store(out + L.width, peak, member < MEMBERS)
-    tl.store(out + L.width + 1, mass, member < MEMBERS)
+    tl.store(out[:, None] + channel, sums, real[:, None] & (channel < L.width))
+    tl.store(out + L.width, peak, real)
+    tl.store(out + L.width + 1, mass, real)
 
 
 @entry(unaligned=["sinks"])
@@ -203,8 +224,8 @@ def _merge(
     shares = tl.exp2(peaks - peak)
     # With nothing seen, the absent sink takes all the mass and the output is zero.
     mass = tl.sum(tl.load(partials + L.width + 1, ran, 0.0) * shares) + tl.exp2(sink - peak)
-    inside = channel < L.head_dim
+    inside = channel < L.value_dim
     sums = tl.load(partials[:, None] + channel[None, :], ran[:, None] & inside[None, :], 0.0)
     result = tl.sum(sums * shares[:, None], 0) / mass
-    out += (((batch * tokens + token) * HEADS + head) * members + member) * L.head_dim
+    out += (((batch * tokens + token) * HEADS + head) * members + member) * L.value_dim
     tl.store(out + channel, narrow(result, out.dtype.element_ty), inside)

@@ -32,6 +32,10 @@ def block_width(shape: layout.Layout) -> int:
     return max(power_of_two(shape.width), layout.SCALE_BLOCK)
 
 
+def value_width(shape: layout.Layout) -> int:
+    return max(power_of_two(shape.latent or shape.width), layout.SCALE_BLOCK)
+
+
 @cache
 def tuning(warps: int, registers: int = 128, exact: bool = False) -> dict[str, int]:
     """Launch options. An `exact` kernel fuses no multiply-add, to write the reference's bits."""
@@ -138,10 +142,15 @@ def load_queries(
 
 @triton.jit
 def load_window(
-    window: tl.tensor, cell: tl.tensor, valid: tl.tensor, L: tl.constexpr, BLOCK_W: tl.constexpr
+    window: tl.tensor,
+    cell: tl.tensor,
+    valid: tl.tensor,
+    L: tl.constexpr,
+    BLOCK_W: tl.constexpr,
+    start: int = 0,
 ) -> tl.tensor:
     """`window` is one head's keys, or its values."""
-    channel = tl.arange(0, BLOCK_W)[None, :]
+    channel = tl.arange(0, BLOCK_W)[None, :] + start
     rows = window + window_row(cell)[:, None] * L.width
     return tl.load(rows + channel, valid[:, None] & (channel < L.width), 0.0)
 

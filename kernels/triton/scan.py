@@ -22,12 +22,15 @@ from .common import (
 from .group_logits import STAGES, STRETCH, WARPS, code_type, load_codes, load_halves
 from .launch import entry
 from .rank import listed_groups
+from .scan_latent import scan_latent
 from .shortlist import shortlist
 from .sketch import MINMAX
 from .window_mass import weigh_window
 
 
 def scan(store: StoreBuffers, query: Query, selection: Selection) -> None:
+    if store.layout.latent:
+        return scan_latent(store, query, selection)
     rule, estimate = selection.rule, selection.estimate
     batch, heads, tokens, members, _ = estimate.scores.shape
     groups, listed = store.table.shape[1], estimate.shortlist.shape[3]

@@ -53,5 +53,6 @@ def seal_group(
                 levelled = is_swamped(x, spread, L.key_codec)
                 x = tl.where(levelled, level, x)
         encode(x, pages, cell % L.page, start, L, False, levelled)
-        x = tl.load(values + source, inside, 0.0).to(tl.float32)
-        encode(x, pages, cell % L.page, start, L, True)
+        if L.latent == 0:
+            x = tl.load(values + source, inside, 0.0).to(tl.float32)
+            encode(x, pages, cell % L.page, start, L, True)

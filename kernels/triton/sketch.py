@@ -53,9 +53,13 @@ def sketch_group(table: tl.tensor, head: tl.tensor, group: tl.tensor, L: tl.cons
 
 
 @triton.jit
-def decode_sketch(sketch: tl.tensor, L: tl.constexpr, BLOCK_W: tl.constexpr) -> tl.tensor:
-    """float32 [GROUP, BLOCK_W]: the keys that a two-bit sketch stands for, padded with zeros."""
-    channel, quad = tl.arange(0, BLOCK_W)[None, :], tl.arange(0, BLOCK_W // 4)[None, :]
+def decode_sketch(
+    sketch: tl.tensor, L: tl.constexpr, BLOCK_W: tl.constexpr, start: int = 0
+) -> tl.tensor:
+    """float32 [GROUP, BLOCK_W]: the keys that a two-bit sketch stands for, from channel `start` on,
+    padded with zeros."""
+    channel = tl.arange(0, BLOCK_W)[None, :] + start
+    quad = tl.arange(0, BLOCK_W // 4)[None, :] + start // 4
     header, cell = pointer(sketch, tl.float16) + channel, tl.arange(0, GROUP)[:, None]
     mean = tl.load(header, channel < L.width, 0.0).to(tl.float32)
     deviation = tl.load(header + L.width, channel < L.width, 0.0).to(tl.float32)

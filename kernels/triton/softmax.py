@@ -18,16 +18,33 @@ def weigh(
     CAPPED: tl.constexpr,
     boosts: tl.tensor = None,
 ) -> tl.tuple:
+    products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+    weights, shrink, peak, mass = weigh_products(
+        products, seen, peak, mass, scale, softcap, CAPPED, boosts
+    )
+    return weights.to(keys.dtype), shrink, peak, mass
+
+
+@triton.jit
+def weigh_products(
+    products: tl.tensor,
+    seen: tl.tensor,
+    peak: tl.tensor,
+    mass: tl.tensor,
+    scale: float,
+    softcap: float,
+    CAPPED: tl.constexpr,
+    boosts: tl.tensor = None,
+) -> tl.tuple:
     """One step: the weights of [queries, keys] where `seen`, and what shrinks the earlier sums.
     `boosts` [keys] is log2 of the times that each cell counts."""
-    logits = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
-    logits = capped(logits, softcap, CAPPED)
+    logits = capped(products * scale, softcap, CAPPED)
     if boosts is not None:
         logits += boosts[None, :]
     logits = tl.where(seen, logits, float("-inf"))
     higher = tl.maximum(peak, tl.max(logits, 1))
     weights, shrink = tl.exp2(logits - higher[:, None]), tl.exp2(peak - higher)
-    return weights.to(keys.dtype), shrink[:, None], higher, mass * shrink + tl.sum(weights, 1)
+    return weights, shrink[:, None], higher, mass * shrink + tl.sum(weights, 1)
 
 
 @triton.jit

@@ -82,8 +82,14 @@ class Options:
             layout, self.limit, self.stickiness, self.threshold, self.scan, forecast, self.tail
         )
 
-    def layout(self, head_dim: int) -> Layout:
-        return make_layout(head_dim, self.format, self.page, self.selector if self.limit else None)
+    def layout(self, head_dim: int, latent: int = 0) -> Layout:
+        selector = self.selector if self.limit else None
+        if latent and selector == "minmax":
+            raise ValueError(
+                "selector='minmax' cannot serve latent attention, whose keys are too wide for its "
+                "bounds to tell pages apart; use selector='sketch'"
+            )
+        return make_layout(head_dim, self.format, self.page, selector, latent)
 
 
 def parse_size(name: str, value: object, least: int = 1, most: int = MAX_SIZE) -> int:

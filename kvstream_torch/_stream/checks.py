@@ -7,7 +7,9 @@ from .._base.tensors import DTYPES, plain
 from ..kernels.layout import MAX_QUERIES
 
 
-def check_kv(k: Tensor, v: Tensor, heads: int, head_dim: int, held: Tensor | None) -> None:
+def check_kv(
+    k: Tensor, v: Tensor, heads: int, head_dim: int, latent: int, held: Tensor | None
+) -> None:
     """`held` has the batch, dtype and device that the stream already serves."""
     _check_tensor("k", k, 4, f"[batch, {heads}, tokens, {head_dim}]")
     if k.shape[1] != heads or k.shape[3] != head_dim or not k.shape[0]:
@@ -20,7 +22,7 @@ def check_kv(k: Tensor, v: Tensor, heads: int, head_dim: int, held: Tensor | Non
     if k.dtype not in DTYPES.values():
         raise ValueError(f"k has dtype {k.dtype}; use float32, float16 or bfloat16")
     _check_tensor("v", v, 4, "that of k")
-    if v.shape != k.shape:
+    if v.shape != (*k.shape[:3], latent or head_dim):
         raise ValueError(f"v has shape {list(v.shape)}; it must match k's {list(k.shape)}")
     _check_alike("v", v, "k", k)
     if held is not None:

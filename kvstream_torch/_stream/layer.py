@@ -29,6 +29,7 @@ class LayerShape(NamedTuple):
     head_dim: int
     dtype: torch.dtype
     device: torch.device
+    latent: int = 0  # how many of a key's first channels are its value; 0 if values are stored
 
 
 @dataclass(slots=True)
@@ -37,8 +38,8 @@ class Attention:
     the last of the new tokens."""
 
     query: Query
-    kv: tuple[Tensor, Tensor]  # [B, H, tokens, head_dim]
-    out: Tensor  # [B, queries, H * G, head_dim]
+    kv: tuple[Tensor, Tensor]  # [B, H, tokens, head_dim]; for a latent, the keys twice
+    out: Tensor  # [B, queries, H * G, value_dim]
     reader: int  # among the model layers that share kv. The first appends it; the rest attend
     hooks: Collection[Hook] = ()
     appended: bool = False  # the caller has done so already
@@ -50,11 +51,8 @@ class Layer:
 
     def __init__(self, shape: LayerShape, rows: int, journal: Journal) -> None:
         self.shape, self.options, self.journal = shape, shape.options, journal
-        layout, device, pools = (
-            self.options.layout(shape.head_dim),
-            shape.device,
-            (rows, shape.kv_heads),
-        )
+        layout, device = self.options.layout(shape.head_dim, shape.latent), shape.device
+        pools = rows, shape.kv_heads
         kernels = kernels_for(self.options, layout, device)
         self.store = Store(layout, kernels, pools, shape.dtype, device, journal)
         self.selector = Selector(self.store, self.options)
@@ -84,17 +82,10 @@ class Layer:
     def shrink(self) -> None:
         """Gives back the pools and scratch of a layer whose rows are all vacant."""
         self.journal.keep_attributes(self, self.store)
-        pool, coverage = (
-            Pool(
-                self.pool.cursor.shape,
-                self.store.layout.page_bytes,
-                self.options,
-                self.store.device,
-            ),
-            self.selector.coverage,
-        )
-        pool.counters, self.store.table = self.pool.counters, self.store.table[:, :0].clone()
-        self.pool, self.selector = pool, Selector(self.store, self.options)
+        store, coverage = self.store, self.selector.coverage
+        pool = Pool(self.pool.cursor.shape, store.layout.page_bytes, self.options, store.device)
+        pool.counters, store.table = self.pool.counters, store.table[:, :0].clone()
+        self.pool, self.selector = pool, Selector(store, self.options)
         self.selector.coverage = coverage
 
     def step(

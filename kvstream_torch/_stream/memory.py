@@ -33,6 +33,7 @@ def planned_bytes(
     batch: int,
     tokens: int,
     pinned: bool = False,
+    latent: int = 0,
 ) -> tuple[int, int]:
     """What `stats()` reports once unpadded rows that share nothing have decoded up to `tokens`.
 
@@ -40,7 +41,7 @@ def planned_bytes(
     and the end of each pinned chunk is then too short for a group.
     """
     meta, room = torch.device("meta"), round_up(tokens, GROWTH)
-    shape = LayerShape(options, kv_heads, head_dim, dtype, meta)
+    shape = LayerShape(options, kv_heads, head_dim, dtype, meta, latent)
     rows = EqualRows(shape, 1)
     layer, arena, groups = rows.layer, rows.layer.store.arena, sealed_groups(room)
     layer.widen(room)

@@ -48,8 +48,8 @@ def _attend(name: Tensor, state: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest:
     return _streams[name.data_ptr()]._attend_now(q, k, v, *rest)
 
 
-def _attend_shape(name: Tensor, state: Tensor, q: Tensor, *rest: Any) -> Tensor:
-    return q.new_empty(q.shape[0], q.shape[2], q.shape[1], q.shape[3])
+def _attend_shape(name: Tensor, state: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
+    return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
 
 
 def _length(name: Tensor, state: Tensor) -> Tensor:

@@ -159,13 +159,15 @@ class PackedCache:
     ) -> Tensor:
         """Appends k and v [tokens, kv_heads, head_dim], and attends causally with q [tokens, heads,
         head_dim]. `reader` numbers the model layers that share k and v; only the first appends.
+        A latent layer's v is k[..., :latent], and is not read. The output is as wide as v.
         """
         own, hooks = self.layers[layer], self.hooks[layer]
-        out = torch.empty(q.shape, dtype=q.dtype, device=q.device) if out is None else out
+        out = q.new_empty(*q.shape[:-1], own.store.layout.value_dim) if out is None else out
         self._check_call(plan, own.shape, q, (k, v), out)
         if hooks and is_capturing(q.device):
             raise ValueError("a CUDA graph cannot call select hooks; run eagerly to dump a trace")
         softmax = own.shape.head_dim**-0.5 if scale is None else scale, softcap or 0.0, sinks
+        v = k if own.shape.latent else v
         with working_on(q.device):
             for packed in plan.steps[q.device]:
                 *inputs, result = map(packed.gather, (q, k, v, out))
@@ -313,9 +315,10 @@ class PackedCache:
         self._check_open(plan)
         heads, size = shape.kv_heads, shape.head_dim
         fits = q.dim() == 3 and q.shape[2] == size and not q.shape[1] % heads
-        fits &= kv[0].shape == kv[1].shape == (len(q), heads, size) and len(q) >= plan.tokens
-        fits &= out.shape == q.shape and out.is_contiguous()
-        if not fits or any((t.dtype, t.device) != shape[3:] for t in (q, *kv, out)):
+        fits &= kv[0].shape == (len(q), heads, size) and len(q) >= plan.tokens
+        fits &= kv[1].shape == (len(q), heads, shape.latent or size)
+        fits &= out.shape == (*q.shape[:2], shape.latent or size) and out.is_contiguous()
+        if not fits or any((t.dtype, t.device) != shape[3:5] for t in (q, *kv, out)):
             given = ", ".join(f"{t.dtype} {list(t.shape)} on {t.device}" for t in (q, *kv, out))
             raise ValueError(
                 f"q, k, v and a contiguous out must be {shape.dtype} on {shape.device}, with at "

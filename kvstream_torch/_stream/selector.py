@@ -16,6 +16,7 @@ from .store import Store
 
 _SPLIT_CELLS = 128
 _MAX_SPLITS = 32
+_MAX_LATENT_SPLITS = 8  # each holds sums for every head, and blocks of heads fill a GPU too
 _SCRATCH = ("estimate", "ranking", "choice", "call", "misses")  # the parts of a Selection
 
 
@@ -81,7 +82,8 @@ class Selector:
         most = min(pages, room_for_pages(budget, store.layout.page)) if budget else pages
         called = min(pages, most * tokens)
         # The splits set the order of sums, so they may depend on the budget and nothing else.
-        splits = min(budget // _SPLIT_CELLS, _MAX_SPLITS) if budget else _MAX_SPLITS
+        splits = _MAX_LATENT_SPLITS if store.layout.latent else _MAX_SPLITS
+        splits = min(budget // _SPLIT_CELLS, splits) if budget else splits
 
         def per_pool(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
             return torch.empty(entries, store.heads, *shape, dtype=dtype, device=store.device)

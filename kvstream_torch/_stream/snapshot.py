@@ -95,10 +95,11 @@ def imported(
     forecast: Tensor | None,
     shared: Sequence[Group],
     pieces: Iterable[tuple[Tensor, Tensor]],
+    latent: int = 0,
 ) -> Snapshot:
     """The reverse of `Snapshot.pieces`. The `shared` groups come first, and the sketch is rebuilt.
     The caller has checked the shapes, and `pieces` must hold all the other sealed groups."""
-    layout, count = options.layout(head_dim), sealed_groups(cells) - len(shared)
+    layout, count = options.layout(head_dim, latent), sealed_groups(cells) - len(shared)
     device = torch.empty(0, device=device).device  # with its index
     with working_on(device):
         kernels = kernels_for(options, layout, device)

@@ -26,7 +26,7 @@ from .prefill.ending import announced_length
 from .snapshot import Snapshot
 from .stats import Stats
 
-_MAX_HEAD_DIM = 512
+_MAX_HEAD_DIM = 512  # and the widest latent, whose keys have some channels more
 
 
 class KVStream(torch.nn.Module):
@@ -132,10 +132,10 @@ class KVStream(torch.nn.Module):
             softcap=0.0 if softcap is None else parse_number("softcap", softcap, 1e-3, 1e9),
             sinks=None if sinks is None else checks.checked_sinks(sinks, q),
         )
-        batch, heads, tokens, head_dim = q.shape
-        out = q.new_empty(batch, tokens, heads, head_dim)
+        batch, heads, tokens, _ = q.shape
+        out = q.new_empty(batch, tokens, heads, v.shape[3])
         if tokens:
-            kv, hooks = (plain(k), plain(v)), self._select_hooks.values()
+            kv, hooks = (plain(k), plain(k if self._latent else v)), self._select_hooks.values()
             call, end = (
                 Attention(query, kv, out, reader or 0, hooks),
                 self._prompt_length or announced_length(),
@@ -148,7 +148,7 @@ class KVStream(torch.nn.Module):
         """Stores k and v without attending."""
         mask = self._check_input(k, v, mask)
         if k.shape[2]:
-            self._run(k, EqualRows.append, plain(k), plain(v), mask)
+            self._run(k, EqualRows.append, plain(k), plain(k if self._latent else v), mask)
 
     @torch.compiler.disable
     def reserve(self, tokens: int, *, recapture: bool = False) -> None:
@@ -296,7 +296,7 @@ class KVStream(torch.nn.Module):
         if self._rows:
             with working_on(kv.device):
                 self._rows.read(kv)
-        return kv[:, :, 0], kv[:, :, 1]
+        return kv[:, :, 0], kv[:, :, 1, :, : self._latent or None]
 
     @torch.compiler.disable
     def _snapshots(self) -> list[Snapshot]:
@@ -327,7 +327,7 @@ class KVStream(torch.nn.Module):
         elif snapshots:
             first, reserved = snapshots[0], self._reserved
             self._adopt(None, reserved)
-            self._adopt_shape(len(first.window), first.layout.head_dim)
+            self._adopt_shape(len(first.window), first.layout.head_dim, first.layout.latent)
             with working_on(first.device):
                 rows = self._new_rows(len(snapshots), first.window.dtype, first.device)
                 rows.hold(snapshots, real)
@@ -363,7 +363,7 @@ class KVStream(torch.nn.Module):
     def _take(self, other: "KVStream") -> None:
         """Drops what this stream holds, and takes what another with the same options holds, which
         leaves that one empty. Select hooks stay where they are."""
-        rows, shape = other._rows, (other._kv_heads, other._head_dim)
+        rows, shape = other._rows, (other._kv_heads, other._head_dim, other._latent)
         other.reset()
         self._adopt(None, self._reserved)
         self._adopt_shape(*shape)
@@ -375,11 +375,13 @@ class KVStream(torch.nn.Module):
             with working_on(self._rows.device):
                 self._rows.check()
 
-    def _adopt_shape(self, kv_heads: int, head_dim: int) -> None:
-        """A model's config cannot say how many heads a tensor-parallel rank gets."""
+    def _adopt_shape(self, kv_heads: int, head_dim: int, latent: int = 0) -> None:
+        """A model's config cannot say how many heads a tensor-parallel rank gets. With `latent`,
+        every v must be k[..., :latent], and only k is stored."""
         if not self._rows:
             self._kv_heads = parse_size("kv_heads", kv_heads)
-            self._head_dim = parse_size("head_dim", head_dim, most=_MAX_HEAD_DIM)
+            self._latent = parse_size("the latent's size", latent, least=0, most=_MAX_HEAD_DIM)
+            self._head_dim = parse_size("head_dim", head_dim, most=_MAX_HEAD_DIM + latent)
 
     def _adopt(self, rows: EqualRows | None, reserved: int = 0) -> None:
         """Takes a new ticket too, so that torch.compile replays no CUDA graph of the old rows."""
@@ -402,7 +404,7 @@ class KVStream(torch.nn.Module):
 
     def _check_input(self, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor | None:
         held = self._rows.layer.store.window if self._rows else None
-        checks.check_kv(k, v, self._kv_heads, self._head_dim, held)
+        checks.check_kv(k, v, self._kv_heads, self._head_dim, self._latent, held)
         return checks.checked_mask(mask, k)
 
     def _run(self, k: Tensor, method: Callable[..., None], *args: Any) -> None:
@@ -415,7 +417,9 @@ class KVStream(torch.nn.Module):
             self._adopt(rows)
 
     def _new_rows(self, batch: int, dtype: torch.dtype, device: torch.device) -> EqualRows:
-        shape = LayerShape(self._options, self._kv_heads, self._head_dim, dtype, device)
+        shape = LayerShape(
+            self._options, self._kv_heads, self._head_dim, dtype, device, self._latent
+        )
         rows = EqualRows(shape, batch)
         rows.reserve(self._reserved, room=self._room)
         return rows

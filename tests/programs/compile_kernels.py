@@ -31,6 +31,10 @@ CASES = {  # name: (dtype, head_dim, query heads per KV head, options)
     "bf16": (torch.float32, 128, 4, {"format": "bf16", "page": 32}),
     "wide": (torch.bfloat16, 256, 2, {}),
     "q4-128": (torch.bfloat16, 128, 8, {"format": "q4"}),
+    "latent": (torch.bfloat16, 576, 128, {}),
+    "latent-16": (torch.bfloat16, 576, 16, {}),
+    "latent-q4": (torch.float16, 576, 20, {"format": "q4"}),
+    "latent-indices": (torch.bfloat16, 576, 64, {"format": "fp8", "selector": None}),
 }
 
 
@@ -67,20 +71,21 @@ def describe(kernel):
 def exercise(case, prefills):
     """Calls of several lengths, strides and alignments, at several sizes of context."""
     dtype, head_dim, members, options = CASES[case]
-    stream = KVStream(
-        2, head_dim, backend="triton", **{"budget": 2048, "scan": "shortlist"} | options
-    )
+    stream = KVStream(2, 1, backend="triton", **{"budget": 2048, "scan": "shortlist"} | options)
+    latent = 512 if case.startswith("latent") else 0
+    stream._adopt_shape(2, head_dim, latent)
     for past, (offset, step) in ((8400, (0, 1)), (1025, (1, 2))):
-        stream.append(*torch.zeros(2, 1, 2, past, head_dim, dtype=dtype))
+        k = torch.zeros(1, 2, past, head_dim, dtype=dtype)
+        stream.append(k, k[..., : latent or None])
         for tokens in (*prefills, 1, 3, 16):
             wide = torch.zeros(1, 2 * members, tokens, step * head_dim, dtype=dtype)
             q, extra = wide[..., offset::step], {}
-            if case == "indices":
+            if case.endswith("indices"):
                 extra = {"indices": torch.zeros(1, tokens, 16 + offset, dtype=torch.int32)}
             if case == "q4":
                 mask = torch.ones(1, tokens + offset).bool()[:, offset:]
                 extra = {"softcap": 30.0, "sinks": torch.zeros(7)[offset:][:6], "mask": mask}
-            stream(q, q[:, :2], q[:, :2], **extra)
+            stream(q, q[:, :2], q[:, :2, :, : latent or None], **extra)
 
 
 def main(target, *cases):
