@@ -19,6 +19,7 @@ TAILS = ("sample", "drop")
 PAGES = (4, 8, 16, 32, 64)
 MIN_BUDGET = 256
 MAX_SIZE = 2**30  # kernels count cells in int32
+REUSE_DEVICE = "512m"  # the device memory that kept prompts may hold, by default
 SEEDS = range(-(2**63), 2**64)  # what torch.manual_seed takes
 
 

@@ -14,8 +14,10 @@ from .._measure.bench.entrants import OURS, PEERS, Entrant, parse_entrants
 from .._measure.bench.steps import Subject, measure_steps
 from .._measure.hardware import choose_device, choose_dtype, describe
 from .._measure.shapes import SHAPES
+from .._stream.warm_up import AttentionShape
 from . import plots
 from .bench_report import note_row, print_bench
+from .compiling import compile_kernels
 from .flags.common import DEFAULT_MODEL, cache_options
 from .output import print_json
 
@@ -90,11 +92,13 @@ def _steps(
     subject: Subject
     if args.attention:
         subject = RandomLayer.parse(args.attention, dtype, device)
-        name = str(subject)
+        name, heads = str(subject), subject.heads
+        shapes = [AttentionShape(heads, heads * subject.members, subject.head_dim)]
+        compile_kernels(_our_settings(entrants), shapes, dtype, device, max(contexts))
     else:
         from .._measure.bench.model import ModelSteps
 
-        name, model = _model(args, dtype, device)
+        name, model = _warm_model(args, entrants, max(contexts), dtype, device)
         subject = ModelSteps(model, args.prefill)
     return name, (
         row
@@ -114,7 +118,7 @@ def _jobs(
     from .._measure.bench.model import random_tokens
 
     prompts = None if args.text is None else _prompts(args, contexts)
-    name, model = _model(args, dtype, device)
+    name, model = _warm_model(args, entrants, max(contexts), dtype, device)
     return f"{name}, reading {args.text or 'random tokens'},", (
         job
         for prompt in prompts or [random_tokens(model, context) for context in contexts]
@@ -138,6 +142,24 @@ def _prompts(args: argparse.Namespace, contexts: list[int]) -> list[list[int]]:
             "lower it, or use a longer text"
         )
     return [asking_about(document, tokenizer, context) for context in contexts]
+
+
+def _our_settings(entrants: list[Entrant]) -> list[Options]:
+    return [entrant.options for entrant in entrants if entrant.kind == OURS]
+
+
+def _warm_model(
+    args: argparse.Namespace,
+    entrants: list[Entrant],
+    tokens: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> tuple[str, Any]:
+    from .._measure.plan_model import Shapes
+
+    name, model = _model(args, dtype, device)
+    compile_kernels(_our_settings(entrants), Shapes(model).streams, dtype, device, tokens)
+    return name, model
 
 
 def _model(args: argparse.Namespace, dtype: torch.dtype, device: torch.device) -> tuple[str, Any]:

@@ -3,7 +3,7 @@
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -89,10 +89,18 @@ class Checkpoint:
             ) from None
 
     def plan(
-        self, options: Options, tokens: int, chunk: int | None = None, rows: int = 1
+        self,
+        options: Options,
+        tokens: int,
+        chunk: int | None = None,
+        rows: int = 1,
+        reuse: Mapping[str, Any] | None = None,
     ) -> MemoryPlan:
+        """`reuse` has the --reuse flags that were given. With none, no prompt is kept."""
         settings: dict[str, Any] = {"dtype": self.dtype, "device": self.device, **asdict(options)}
-        return plan(self.outline, tokens, rows=rows, prefill_chunk=chunk, **settings)
+        limits = (reuse or {"reuse_ram": 0}).items()
+        settings |= {name: size for name, size in limits if name in ("reuse_ram", "reuse_device")}
+        return plan(self.outline, tokens, parallel=rows, prefill_chunk=chunk, **settings)
 
     def check_fits(
         self,
@@ -101,11 +109,12 @@ class Checkpoint:
         beside_dense: bool = False,
         chunk: int | None = None,
         rows: int = 1,
+        reuse: Mapping[str, Any] | None = None,
     ) -> MemoryPlan:
         """Refuses now what the cache would refuse, and what the memory would not hold."""
         self.check_options(options)
         self.check_machine(options)
-        if not (needs := self.plan(options, tokens, chunk, rows)).fits:
+        if not (needs := self.plan(options, tokens, chunk, rows, reuse)).fits:
             raise MemoryError(shortfall(needs))
         if beside_dense and self.device.type == "cpu":
             check_ram(needs.ram_bytes + self.dense_bytes(tokens))

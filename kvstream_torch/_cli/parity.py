@@ -2,14 +2,16 @@
 
 import argparse
 from dataclasses import asdict
+from itertools import product
 from typing import Any
 
 from .._base.options import Options
 from .._measure.hardware import choose_device, choose_dtype, describe
-from .._measure.parity import POOL_SHARE, check_parity
+from .._measure.parity import POOL_SHARE, SHAPES, budget_for, check_parity
 from .._stream.backends import choose_backend
 from ..kernels.layout import FORMATS
 from ..kernels.policy import POLICIES
+from .compiling import compile_kernels
 from .output import note, print_json, print_table, shown
 
 _ERRORS = {"error": "indices", "selection_error": "selection", "prefill_error": "prefill"}
@@ -21,6 +23,9 @@ def run(args: argparse.Namespace) -> int:
     formats = [Options.parse(format=name).format for name in _listed(args.kv_format, FORMATS)]
     policies = [Options.parse(evict=name).evict for name in _listed(args.kv_evict, POLICIES)]
     backend = choose_backend(Options.parse(backend=args.kv_backend or "auto").backend, device)
+    shared = {"backend": backend, "budget": budget_for(args.context)}
+    settings = [Options.parse(format=f, evict=p, **shared) for f, p in product(formats, policies)]
+    compile_kernels(settings, SHAPES, dtype, device, args.context)
     sizes, cases = (args.context, args.calls, args.seed), []
     for case in check_parity(formats, policies, backend, *sizes, dtype, device):
         cases.append(asdict(case))

@@ -22,28 +22,32 @@ def run(args: argparse.Namespace) -> None:
 
     checkpoint = Checkpoint(args.model, args.device, args.dtype)
     checkpoint.check_options(options)
+    kept = {"reuse_ram": args.reuse_ram, "reuse_device": args.reuse_device}
     result = plan(
         checkpoint.outline,
         args.context,
         args.batch,
         args.device_memory,
         args.ram,
-        rows=args.rows,
+        parallel=args.parallel,
         dtype=args.dtype,
         device=checkpoint.device,
         prefill_chunk=args.prefill_chunk,
+        **{name: size for name, size in kept.items() if size is not None},
         **asdict(options),
     )
     refusal = _refusal(checkpoint, options, args)
     if args.json:
         print_json(asdict(result) | {"refusal": refusal})
         return
-    rows = f", in {args.rows:,} rows" if args.rows > args.batch else ""
-    print(f"{args.model} in {result.dtype}, {args.batch:,} x {args.context:,} tokens{rows}\n")
+    parallel = f", {args.parallel:,} requests at once" if args.parallel > args.batch else ""
+    print(f"{args.model} in {result.dtype}, {args.batch:,} x {args.context:,} tokens{parallel}\n")
     _print_memory(result)
     print(f"\n{verdict(result, refusal)}")
-    if rows and result.fits:
-        print(f"The rows can hold {result.capacity:,} tokens between them.")
+    if parallel and result.fits:
+        print(f"The requests can hold {result.capacity:,} tokens between them.")
+    elif parallel and result.most_parallel:
+        print(f"With the settings as given, there is room for --parallel {result.most_parallel}.")
     for note in result.notes:
         print(f"Note: {note}.")
 
@@ -70,6 +74,7 @@ def _print_memory(plan: "MemoryPlan") -> None:
         "prefill (estimated)": plan.prefill_bytes,
         "sliding and recurrent layers": plan.other_layers_bytes,
         "pools, sketch and window": plan.cache.device_bytes,
+        "kept prompts (at most)": plan.kept_device_bytes,
     }
     rows: list[tuple[str, int | None, int | None]]
     if gpu := plan.device_limit is not None:

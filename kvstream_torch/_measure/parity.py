@@ -17,10 +17,12 @@ from torch.nn.functional import normalize, scaled_dot_product_attention
 from .._base.options import MIN_BUDGET
 from .._stream.stats import Stats
 from .._stream.stream import KVStream
+from .._stream.warm_up import AttentionShape
 
 POOL_SHARE = 8  # of the context; several queries at once overflow the pool
 _SELECTED_SHARE = 16
 _HEADS, _MEMBERS, _HEAD_DIM, _MOST_QUERIES = 2, 2, 64, 8
+SHAPES = [AttentionShape(_HEADS, _HEADS * _MEMBERS, _HEAD_DIM, own) for own in (True, False)]
 _RUN = 16  # neighbouring positions that are selected together
 _PREFILLS = (200, 40)  # tokens in the long calls
 
@@ -89,6 +91,10 @@ def check_parity(
             )
 
 
+def budget_for(context: int) -> int:
+    return max(context // _SELECTED_SHARE, MIN_BUDGET)
+
+
 def _indexed(context: int, calls: int, rng: torch.Generator) -> tuple[list[_Call], Tensor]:
     """Each query names the newest positions, and as many again in runs drawn uniformly."""
     made, length, half = [], context, context // _SELECTED_SHARE // 2
@@ -132,8 +138,7 @@ class _Workload:
         ]
         self.options: dict[str, Any] = {"selector": None}
         if calls[0].indices is None:
-            budget = max(context // _SELECTED_SHARE, MIN_BUDGET)
-            self.options = {"budget": budget, "prefill": "sparse"}
+            self.options = {"budget": budget_for(context), "prefill": "sparse"}
         self.exact = [self._exact(*call) for call in self._spans()]
 
     def play(self, **options: Any) -> tuple[list[Tensor], Stats]:

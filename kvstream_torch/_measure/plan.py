@@ -7,16 +7,25 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from .._base.options import Options, parse_bytes, parse_size
+from .._base.options import REUSE_DEVICE, Options, parse_bytes, parse_size
 from .._base.ram import available_ram
 from .._hf.feeding import default_chunk
 from .hardware import choose_device, choose_dtype
 from .plan_model import Shapes, outline
 from .plan_recurrent import fusing_package
-from .plan_workload import CacheBytes, Machine, Workload, capacity, longest_context, remedy
+from .plan_workload import (
+    CacheBytes,
+    Machine,
+    Workload,
+    capacity,
+    longest_context,
+    most_rows,
+    remedy,
+)
 
 _USABLE_PERCENT = 95  # of a GPU; the driver and the allocator's gaps take the rest
 _SMALL_BITS = 4
+_KEPT_MARGIN = 1.05  # for windows, tables and pinned chunks that are not full
 _FLAGS = {
     "resident": "--kv-resident",
     "prefill_chunk": "--prefill-chunk",
@@ -33,12 +42,14 @@ class MemoryPlan:
     changes_output: bool  # whether those changes do
     longest_context: int  # that fits with the settings as they were given
     trained_context: int | None  # what the model is made for, where its config says
-    capacity: int  # the most tokens that all the rows can hold between them
+    most_parallel: int  # of the requests that were asked for, how many can run at once
+    capacity: int  # the most tokens that those asked for can hold between them
     weights_bytes: int
     weights_fit: bool  # by themselves
     prefill_bytes: int  # an estimate of the peak
     cache: CacheBytes  # the streamed layers, as `stats()` would report them
     other_layers_bytes: int  # sliding windows and recurrent states, on the device
+    kept_device_bytes: int  # the most that prompts which are kept for reuse hold on a GPU
     device_bytes: int  # the total on the GPU; 0 without one
     ram_bytes: int  # the total in RAM
     device_limit: int | None  # the usable part of the GPU; None without one
@@ -56,7 +67,9 @@ def plan(
     device_memory: int | str | None = None,
     ram: int | str | None = None,
     *,
-    rows: int | str = 1,
+    parallel: int | str = 1,
+    reuse_ram: int | str = "4g",
+    reuse_device: int | str = REUSE_DEVICE,
     dtype: str | torch.dtype | None = None,
     device: str | torch.device | None = None,
     prefill_chunk: int | str | None = None,
@@ -69,11 +82,13 @@ def plan(
     defaults to what is free here. `dtype` defaults to the model's or the config's, or else to the
     one that the commands would pick. `prefill_chunk` is the tokens that are read at once.
 
-    `rows` is how many requests a server runs at once. Each has its own pools, and they share the
-    memory for tokens. Nothing is loaded or allocated.
+    `parallel` is how many requests a server runs at once. Each has its own pools, and they share
+    the memory for tokens. `reuse_ram` and `reuse_device` are those of `enable`; with
+    `reuse_ram=0` no prompt is kept. Nothing is loaded or allocated.
     """
     context, batch = parse_size("context", context), parse_size("batch", batch)
-    rows, parsed = max(parse_size("rows", rows), batch), Options.parse(**options)
+    rows, parsed = max(parse_size("parallel", parallel), batch), Options.parse(**options)
+    kept = parse_bytes("reuse_ram", reuse_ram), parse_bytes("reuse_device", reuse_device)
     is_config = isinstance(model_or_config, PreTrainedConfig)
     if not is_config and not hasattr(model_or_config, "config"):
         raise ValueError(
@@ -90,7 +105,7 @@ def plan(
         prefill_chunk = default_chunk(torch.device("cuda" if machine.gpu else "cpu"))
     chunk = parse_size("prefill_chunk", prefill_chunk)
     chosen = choose_dtype(named, place)
-    return _planned(Workload(shapes, machine, context, batch, rows, chosen, chunk, parsed))
+    return _planned(Workload(shapes, machine, context, batch, rows, chosen, chunk, parsed, *kept))
 
 
 def _planned(job: Workload) -> MemoryPlan:
@@ -104,12 +119,14 @@ def _planned(job: Workload) -> MemoryPlan:
         changes_output=bool((changes or {}).keys() - {"resident"}),
         longest_context=longest_context(job),
         trained_context=job.shapes.trained_context,
+        most_parallel=most_rows(job),
         capacity=capacity(job),
         weights_bytes=job.weights_bytes,
         weights_fit=job.weights_fit,
         prefill_bytes=job.prefill_bytes,
         cache=job.cache,
         other_layers_bytes=job.other_layers_bytes,
+        kept_device_bytes=job.kept_device_bytes,
         device_bytes=job.totals[0],
         ram_bytes=job.totals[1],
         device_limit=job.machine.device,
@@ -168,4 +185,9 @@ def _notes(job: Workload) -> list[str]:
     elif job.machine.gpu and scratch.later_block_bytes:
         package = fusing_package(shapes.mixers[0])
         notes.append(f"the prefill is counted without {package}, whose kernels take less memory")
+    if 0 < job.reuse_ram < job.kept_prompt_bytes:
+        notes.append(
+            "to keep a prompt of this length in RAM for its next question, raise --reuse-ram to "
+            f"{math.ceil(_KEPT_MARGIN * job.kept_prompt_bytes / 2**30)}g"
+        )
     return notes

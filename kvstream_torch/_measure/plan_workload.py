@@ -48,6 +48,8 @@ class Workload:
     dtype: torch.dtype
     chunk: int
     options: Options
+    reuse_ram: int  # the limits on prompts that are kept for reuse
+    reuse_device: int
     bits: int | None = None  # to a weight, for another checkpoint of the same model
     spare: int = 0  # tokens that the rows hold between them, beyond the batch's
 
@@ -97,12 +99,26 @@ class Workload:
     def other_layers_bytes(self) -> int:
         return self.rows * self.shapes.other_layers(self.context, self.dtype)
 
+    @property
+    def kept_device_bytes(self) -> int:
+        """On a GPU, the sketches of recent prompts stay there, and count towards both limits."""
+        return min(self.reuse_device, self.reuse_ram) if self.machine.gpu else 0
+
+    @property
+    def kept_prompt_bytes(self) -> int:
+        """The pages and sketches of one whole sequence, which is most of what keeping it takes."""
+        total = 0
+        for shape in self.shapes.streams:
+            layout = shape.options(self.options).layout(shape.head_dim)
+            total += shape.kv_heads * (layout.group_pages * layout.page_bytes + layout.digest_bytes)
+        return total * sealed_groups(self.context)
+
     @cached_property
     def totals(self) -> tuple[int, int]:
         """On the GPU, and in RAM."""
         cache = self.cache
         device = self.weights_bytes + self.prefill_bytes + self.other_layers_bytes
-        device += cache.device_bytes
+        device += cache.device_bytes + self.kept_device_bytes
         return (device, cache.host_bytes) if self.machine.gpu else (0, device + cache.host_bytes)
 
     @property
@@ -158,6 +174,13 @@ def capacity(job: Workload) -> int:
         return 0
     empty = (job.rows - job.batch) * job.context
     return job.batch * job.context + _most(empty, lambda tokens: replace(job, spare=tokens).fits)
+
+
+def most_rows(job: Workload) -> int:
+    """The most of the job's rows that fit; 0 if not even its batch does."""
+    if not replace(job, rows=job.batch).fits:
+        return 0
+    return job.batch + _most(job.rows - job.batch, lambda n: replace(job, rows=job.batch + n).fits)
 
 
 def _most(bound: int, fits: Callable[[int], bool]) -> int:

@@ -8,12 +8,14 @@ import torch
 
 from .._base.options import Options
 from ..kernels.layout import MAX_QUERIES
+from .backends import choose_backend
 from .stream import KVStream
 
 # Past all three of these, a longer context runs no kernel that a shorter one does not: the scan
 # has gained its first pass, and a dense prefill no longer expands the past for PyTorch.
 _LONG_BUDGETS, _LONG_TOKENS, _LONG_BYTES = 5, 2**14, 2**27
-_CALLS = (3 * MAX_QUERIES, 2, 1)  # tokens: a chunk of a prompt, a draft and a decode step
+# Tokens, and whether a mask comes with them: a chunk of a prompt, a draft and two decode steps.
+_CALLS = ((3 * MAX_QUERIES, False), (2, False), (1, False), (1, True))
 _APPENDED = 4096  # tokens at a time
 
 
@@ -36,6 +38,8 @@ def warm_up(
     options: Options, shape: AttentionShape, dtype: torch.dtype, device: torch.device, tokens: int
 ) -> None:
     """Runs every kernel that such a layer needs for up to `tokens` tokens, in any batch size."""
+    if not _compiles(options, device):
+        return
     with warnings.catch_warnings(action="ignore"):  # the job's own streams give them
         stream = KVStream(shape.kv_heads, shape.head_dim, **asdict(shape.options(options)))
 
@@ -52,7 +56,14 @@ def warm_up(
         while stream.length < past:
             kv = zeros(shape.kv_heads, min(past - stream.length, _APPENDED))
             stream.append(kv, kv)
-        for count in _CALLS:
+        for count, masked in _CALLS:
             q, kv = zeros(shape.query_heads, count), zeros(shape.kv_heads, count)
             indices = q.new_zeros(1, count, 1, dtype=torch.int32) if shape.indexed else None
-            stream(q, kv, kv, indices=indices, softcap=softcap, sinks=sinks)
+            mask = q.new_ones(1, count, dtype=torch.bool) if masked else None
+            stream(q, kv, kv, mask=mask, indices=indices, softcap=softcap, sinks=sinks)
+
+
+def _compiles(options: Options, device: torch.device) -> bool:
+    """The PyTorch kernels do not, nor does Triton's interpreter, which is what runs off a GPU."""
+    backend = choose_backend(options.backend, device)
+    return backend == "cpu" or (backend == "triton" and device.type == "cuda")

@@ -44,6 +44,7 @@ def binaries(monkeypatch):
         monkeypatch.setattr(entry, "_binaries", built.setdefault(entry, {}))
         return lambda *args, **options: entry._launch(grid, *args, **options)
 
+    monkeypatch.setattr("kvstream_torch._stream.warm_up._compiles", lambda *job: True)
     monkeypatch.setattr(triton.runtime, "driver", Mock())
     monkeypatch.setattr(launch.Entry, "_compile", compile_one)
     monkeypatch.setattr(launch.Entry, "__getitem__", launcher)
@@ -58,9 +59,13 @@ def varied_jobs(options, longest):
         for tokens in (129, 1, 64, 17, 16, 5, 1):
             q, k, v = random_qkv(tokens + 1, batch)
             stream(q[:, :, 1:], k[:, :, 1:], v[:, :, :-1])
+        stream(*random_qkv(1, batch), mask=torch.arange(batch)[:, None] < 1)
         stream.truncate(stream.length - 100)
         stream.reorder([0] * 2)
         stream(*random_qkv(1, 2))
+    scoring = KVStream(2, 32, **options | {"prefill": "stepwise"})
+    scoring.append(*torch.zeros(2, 1, 2, longest - 400, 32))
+    scoring(*random_qkv(35))
 
 
 @needs_interpreter

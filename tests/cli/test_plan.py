@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import sys
 import tracemalloc
@@ -9,9 +10,11 @@ import transformers
 from torch.profiler import profile
 
 from kvstream_torch import StreamingCache
+from kvstream_torch._base.options import Options
 from kvstream_torch._measure.plan import plan
 from kvstream_torch._measure.plan_model import Shapes
 from kvstream_torch._measure.shapes import SHAPES
+from kvstream_torch._stream.packed import LayerShape, PackedCache
 from kvstream_torch.kernels.layout import FORMATS
 from tests.cli.running import error_of, json_of, kvstream
 from tests.hf.models import build, generate, prompt, tiny
@@ -102,7 +105,7 @@ def test_the_command_needs_only_a_config_and_its_flags_can_be_pasted(tmp_path):
     result = json_of(*command, "--ram", "24g")
     assert (result["fits"], result["dtype"]) == (False, "bfloat16")
     assert json_of(*command, "--ram", "24g", *shlex.split(result["flags"]))["fits"]
-    assert kvstream(*command, "--ram", "24g").out.endswith(f"\n{result['flags']}\n")
+    assert result["flags"] in kvstream(*command, "--ram", "24g").out.splitlines()
     assert "--ram" in error_of(*command, "--ram", "lots")
     assert "indexer" in error_of(*command, "--kv-select", "none")
 
@@ -177,12 +180,47 @@ def test_python_and_the_command_pick_one_dtype_when_the_config_names_none(
 
 def test_rows_have_their_own_pools_and_share_the_memory_for_tokens():
     job, small = (LLAMA, "64k"), {"device_memory": "40g", "ram": "10g", "resident": 8192}
-    one, rows, batch = (plan(*job, **small | n) for n in ({}, {"rows": 8}, {"batch": 8}))
+    one, rows, batch = (plan(*job, **small | n) for n in ({}, {"parallel": 8}, {"batch": 8}))
     assert rows.cache.host_bytes == one.cache.host_bytes
     assert 4 * one.cache.device_bytes < rows.cache.device_bytes < batch.cache.device_bytes
     assert (one.capacity, batch.capacity) == (65536, 0)
     assert rows.capacity == pytest.approx(one.longest_context, rel=0.02)  # both fill the RAM
-    assert plan(*job, **small | {"rows": 8, "ram": "1t"}).capacity == 8 * 65536
+    assert plan(*job, **small | {"parallel": 8, "ram": "1t"}).capacity == 8 * 65536
+
+
+def test_as_many_requests_run_at_once_as_have_room_for_their_pools():
+    most = plan(LLAMA, "64k", 1, "26g", "64g", parallel=8).most_parallel
+    assert [plan(LLAMA, "64k", 1, "26g", "64g", parallel=most + n).fits for n in (0, 1)] == [1, 0]
+    assert most > 1 and plan(LLAMA, "64k", 1, "16g", parallel=8).most_parallel == 0
+
+
+def test_a_servers_rows_are_planned_as_they_are_built():
+    options = {"budget": 256, "resident": 1024}
+    planned = plan(model := tiny(), 4096, parallel=5, **options)
+    layers = dict(enumerate(Shapes(model).streams))
+    rest = torch.float32, torch.device("cpu")
+    parsed = Options.parse(**options)
+    shapes = {i: LayerShape(parsed, s.kv_heads, s.head_dim, *rest) for i, s in layers.items()}
+    cache = PackedCache(shapes, rows=5, tokens=4096)
+    cache.reserve(row := cache.admit(4096), 4096)
+    with cache.passing([(row, 1)]) as step:
+        for index, shape in layers.items():
+            q, kv = (torch.ones(1, n, shape.head_dim) for n in (shape.query_heads, shape.kv_heads))
+            cache.attend(step, index, q, kv, kv)
+    assert planned.cache.host_bytes == cache.stats().host_bytes
+    assert 1 <= planned.cache.device_bytes / cache.stats().device_bytes < 1.1
+
+
+def test_kept_prompts_are_counted_on_a_gpu(tmp_path):
+    def kept(**limits):
+        return plan(LLAMA, "8k", 1, "24g", **limits).device_bytes - none.device_bytes
+
+    none = plan(LLAMA, "8k", 1, "24g", reuse_ram=0)
+    assert (kept(), kept(reuse_device="2g"), kept(reuse_ram="1m")) == (GIB // 2, 2 * GIB, 2**20)
+    assert plan(LLAMA, "8k", device="cpu").kept_device_bytes == 0
+    flags = ("--context", "128k", "--device-memory", "24g", "--reuse-device", "1g")
+    said = verdict_on(LLAMA, tmp_path, *flags)
+    assert re.search(r"kept prompts \(at most\) +1,024.0", said) and "--reuse-ram to 10g" in said
 
 
 def verdict_on(config, folder, *flags):

@@ -6,7 +6,7 @@ from dataclasses import fields
 from os.path import expanduser
 from typing import Any
 
-from ..._base.options import SEEDS, parse_bytes, parse_size
+from ..._base.options import REUSE_DEVICE, SEEDS, parse_bytes, parse_size
 from ..._traces.synthetic import PATTERNS, Shape
 from .common import add_cache, add_encoding, add_model, add_number, add_plot, add_size
 
@@ -63,9 +63,11 @@ def plan(parser: Any) -> None:
         help="tokens in a sequence, prompt and answer together, such as 500k",
     )
     add_size(parser, "--batch", 1, "sequences at once")
-    add_size(parser, "--rows", 1, "requests that a server runs at once, each with its own pools")
+    add_size(parser, "--parallel", 1, "requests that a server runs at once, each with its pools")
     _add_bytes(parser, "--device-memory", "plan for a GPU of this size (default: this machine's)")
     _add_bytes(parser, "--ram", "plan for this much free RAM (default: this machine's)")
+    _add_bytes(parser, "--reuse-ram", f"RAM for finished prompts (default {_REUSE_RAM})")
+    _add_bytes(parser, "--reuse-device", f"GPU memory for them (default {REUSE_DEVICE})")
     _add_chunk(parser)
     add_cache(parser)
 
