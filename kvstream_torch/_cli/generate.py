@@ -1,8 +1,6 @@
 """kvstream generate"""
 
 import argparse
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 from .._base.files import check_writable
@@ -11,6 +9,7 @@ from .._traces.sidecar import sidecar_path
 from .flags.common import cache_options
 from .flags.running import reuse_options
 from .prompts import given_texts
+from .text import read_turns
 
 
 def run(args: argparse.Namespace) -> None:
@@ -20,7 +19,7 @@ def run(args: argparse.Namespace) -> None:
 
     from .session import Session  # takes seconds, which a mistyped flag should not wait for
 
-    Session(args, options).run(document, question, _turns() if args.chat else iter(()))
+    Session(args, options).run(document, question, read_turns() if args.chat else iter(()))
 
 
 def _check_flags(args: argparse.Namespace) -> None:
@@ -40,13 +39,3 @@ def _check_flags(args: argparse.Namespace) -> None:
             check_writable(path)
             if Path(path).resolve() in taken:
                 raise ValueError(f"cannot write {path}: another flag names it; choose another path")
-
-
-def _turns() -> Iterator[str]:
-    while True:
-        if sys.stdin.isatty():
-            print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
-            return
-        if text := line.lstrip("\ufeff").strip().encode(errors="replace").decode():
-            yield text

@@ -1,8 +1,12 @@
 """Reading text as editors and shells save it."""
 
+import codecs
+import io
 import math
 import os
+import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from charset_normalizer import from_bytes
@@ -38,6 +42,25 @@ def read_text(path: str, encoding: str | None) -> str:
     if not encoding and codec in _UNMARKED:
         note(f"note: {name} has no byte-order mark, and is read as {label}; --encoding overrides")
     return text
+
+
+def read_turns() -> Iterator[str]:
+    """A chat's questions: the lines of standard input that hold text, each as it arrives."""
+    typed, codec = sys.stdin.isatty(), codecs.lookup(sys.stdin.encoding or "utf-8").name
+    codec = "utf-8" if codec == "ascii" else codec  # a bare container's locale
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding=codec, errors="surrogateescape", newline=None)
+    while True:
+        if typed:
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if re.search("[\0\ud800-\udfff]", line):
+            if not typed:
+                raise ValueError(f"standard input is not {codec.upper()} text; save it as that")
+            note(f"note: that line is not {codec.upper()} text; type it again")
+        elif text := line.lstrip("\ufeff").strip():
+            yield text
 
 
 def _unicode_codec(data: bytes) -> str:

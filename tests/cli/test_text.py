@@ -1,6 +1,8 @@
+import io
+
 import pytest
 
-from kvstream_torch._cli.text import read_text
+from kvstream_torch._cli.text import read_text, read_turns
 
 TEXTS = ["a", "Hi", "???", "1+1", "café\n", "Привет, мир!", "你好，世界。\n", "\x1b[31mred 😀\n"]  # noqa: RUF001
 TEXTS += ["# coding: latin-1\né\n", "A line of prose, and then another.\n" * 200]
@@ -53,3 +55,28 @@ def test_a_legacy_encoding_must_be_named(read, text, encoding):
 def test_what_is_no_text_is_refused(read, data, words):
     with pytest.raises(ValueError, match=words):
         read(data)
+
+
+@pytest.fixture
+def turns(monkeypatch):
+    def turns(data, locale="utf-8", typed=False):
+        stdin = io.TextIOWrapper(io.BytesIO(data), locale, newline="\n")
+        stdin.isatty = lambda: typed
+        monkeypatch.setattr("sys.stdin", stdin)
+        return list(read_turns())
+
+    return turns
+
+
+@pytest.mark.parametrize("locale", ["utf-8", "ascii"])
+def test_turns_keep_their_letters_with_any_line_ends(turns, locale):
+    data = "\ufeffcafé\r\n \n你好\rnaïve".encode()
+    assert turns(data, locale) == ["café", "你好", "naïve"]
+
+
+def test_a_turn_in_another_encoding_is_never_asked(turns, capsys):
+    for encoding in ("cp1252", "utf-16", "utf-16-le"):
+        with pytest.raises(ValueError, match="not UTF-8"):
+            turns("café\n".encode(encoding))
+    assert turns(b"caf\xc3\ntea\n", typed=True) == ["tea"]
+    assert "type it again" in capsys.readouterr().err
