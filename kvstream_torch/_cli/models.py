@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
@@ -149,14 +150,25 @@ class Checkpoint:
             raise
         except Exception as error:  # the hub, safetensors and tokenizers each have their own kinds
             raise ValueError(
-                f"cannot load the {part} of model {self.name}: {_first_sentence(error)}; give "
-                "--model a hub name that you can reach, or a folder with a whole transformers "
-                "decoder"
+                f"cannot load the {part} of model {self.name}: {_fault(error)}"
             ) from None
 
 
+def _fault(error: Exception) -> str:
+    """The cause and the remedy. People edit config.json by hand, as when they add YaRN."""
+    if isinstance(parsing := error.__context__, JSONDecodeError | UnicodeDecodeError):
+        return f"{_first_sentence(error)} ({parsing}); mend it, and save it as plain UTF-8"
+    if isinstance(error, KeyError):
+        return f"transformers does not know {error}; check config.json, or upgrade transformers"
+    return (
+        f"{_first_sentence(error)}; give --model a hub name that you can reach, or a folder with a "
+        "whole transformers decoder"
+    )
+
+
 def _first_sentence(error: Exception) -> str:
-    return re.split(r"\.\s|\n", str(error).strip())[0]
+    text = re.sub(r":\n\s*", ": ", str(error).strip())
+    return re.split(r"\.(?:\s|$)|\n", text)[0]
 
 
 def _check_name(name: str, path: Path) -> None:

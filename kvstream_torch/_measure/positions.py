@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from .._base.options import parse_number
 from .._hf.support import text_config
 
 _TABLE_OFFSETS = range(3)  # OPT's table has two rows more than it has positions
@@ -26,7 +27,8 @@ def _scaled_context(rope: dict[str, Any], stated: int) -> int:
     original = rope.get("original_max_position_embeddings")
     # Under linear scaling, some configs state the length before it and some the length after.
     unscaled = {"yarn": original or stated, "dynamic": stated, "linear": original or 0}
-    return int(unscaled.get(rope.get("rope_type", ""), 0) * (rope.get("factor") or 1))
+    factor = parse_number("the config's RoPE factor", rope.get("factor") or 1, 0, 1e9)
+    return int(unscaled.get(rope.get("rope_type", ""), 0) * factor)
 
 
 def most_positions(model: Any) -> int | None:

@@ -1,5 +1,6 @@
 """What --model and --context accept."""
 
+import re
 import shutil
 
 import pytest
@@ -91,3 +92,20 @@ def test_a_model_that_plan_accepts_as_one_that_sees_also_loads(tmp_path):
     model.save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
     assert json_of("generate", "--model", tmp_path, *LONG)["prompt_tokens"] == 300
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("{", "\ufeff{", "BOM"),
+        ('"yarn"', '"yarn",', r"line \d+ column"),
+        ('"yarn"', '"YaRN"', "does not know 'YaRN'"),
+        ("4.25", "Infinity", "RoPE factor"),
+        ('"hidden_size": 4096', '"hidden_size": "4096"', "hidden_size.*expected int"),
+    ],
+)
+def test_a_slip_in_a_config_that_was_edited_by_hand_is_named(old, new, words, tmp_path):
+    rope = {"rope_type": "yarn", "factor": 4.25, "rope_theta": 1e4}
+    text = transformers.LlamaConfig(num_hidden_layers=1, rope_parameters=rope).to_json_string()
+    (tmp_path / "config.json").write_text(text.replace(old, new, 1), encoding="utf-8")
+    assert re.search(words, error_of("plan", "--model", tmp_path, "--context", 9))
