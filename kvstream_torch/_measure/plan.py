@@ -28,6 +28,7 @@ _SMALL_BITS = 4
 _KEPT_MARGIN = 1.05  # for windows, tables and pinned chunks that are not full
 _FLAGS = {
     "resident": "--kv-resident",
+    "reuse_device": "--reuse-device",
     "prefill_chunk": "--prefill-chunk",
     "dtype": "--dtype",
     "format": "--kv",
@@ -116,7 +117,7 @@ def _planned(job: Workload) -> MemoryPlan:
         fits=job.fits,
         changes=changes,
         flags=None if changes is None else " ".join(f"{_FLAGS[k]} {v}" for k, v in changes.items()),
-        changes_output=bool((changes or {}).keys() - {"resident"}),
+        changes_output=bool((changes or {}).keys() - {"resident", "reuse_device"}),
         longest_context=longest_context(job),
         trained_context=job.shapes.trained_context,
         most_parallel=most_rows(job),

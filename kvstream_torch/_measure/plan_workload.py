@@ -58,6 +58,7 @@ class Workload:
         """What a remedy may change, as arguments of `plan`."""
         return {
             "resident": self.options.resident,
+            "reuse_device": self.reuse_device,
             "prefill_chunk": self.chunk,
             "dtype": str(self.dtype).removeprefix("torch."),
             "format": self.options.format,
@@ -133,8 +134,9 @@ class Workload:
 
 
 def remedy(job: Workload) -> Workload | None:
-    """The variant that fits and loses least: a smaller pool loses nothing, a smaller chunk or
-    dtype changes rounding, and a smaller format loses accuracy."""
+    """The variant that fits and loses least: a smaller pool loses nothing, nor does keeping
+    prompts off the GPU. A smaller chunk or dtype changes rounding, and a smaller format loses
+    accuracy."""
     if job.fits:
         return job
     options = job.options
@@ -146,19 +148,24 @@ def remedy(job: Workload) -> Workload | None:
     formats += [name for name, size in page_bytes.items() if size < page_bytes[options.format]]
     halved = job.dtype == torch.float32 and not job.shapes.loaded
     dtypes = [job.dtype, torch.bfloat16] if halved else [job.dtype]
-    sizes = product(_halvings(job.chunk, _SMALLEST_CHUNK), _halvings(options.resident, MIN_BUDGET))
+    kept = [job.reuse_device, 0] if job.kept_device_bytes else [job.reuse_device]
+    chunks, pools = _halvings(job.chunk, _SMALLEST_CHUNK), _halvings(options.resident, MIN_BUDGET)
     # Once the chunk changes at all, a pool that holds the budget is worth a smaller chunk.
-    ranked = sorted(sizes, key=lambda size: (size[0] < job.chunk, size[1] < options.limit))
+    ranked = sorted(
+        product(kept, chunks, pools),
+        key=lambda sizes: (sizes[1] < job.chunk, sizes[2] < options.limit),
+    )
     for format, dtype in product(formats, dtypes):
-        variants = [
-            replace(
-                job, dtype=dtype, chunk=chunk, options=replace(options, format=format, resident=n)
-            )
-            for chunk, n in ranked
-        ]
-        if min(variants, key=lambda variant: (variant.chunk, variant.options.resident)).fits:
+        base = replace(job, dtype=dtype, options=replace(options, format=format))
+        if _resized(base, kept[-1], chunks[-1], pools[-1]).fits:
+            variants = (_resized(base, *sizes) for sizes in ranked)
             return next(variant for variant in variants if variant.fits)
     return None
+
+
+def _resized(job: Workload, reuse_device: int, chunk: int, resident: int) -> Workload:
+    options = replace(job.options, resident=resident)
+    return replace(job, reuse_device=reuse_device, chunk=chunk, options=options)
 
 
 def longest_context(job: Workload) -> int:

@@ -62,7 +62,9 @@ def test_every_kind_of_layer_is_planned_as_it_runs(family):
     [
         ("80g", "64g", []),
         ("22g", "64g", ["resident"]),
-        ("19g", "64g", ["resident", "prefill_chunk"]),
+        ("21.3g", "64g", ["resident", "reuse_device"]),
+        ("20.2g", "64g", ["resident", "prefill_chunk"]),
+        ("19g", "64g", ["resident", "reuse_device", "prefill_chunk"]),
         ("80g", "14g", ["format"]),
     ],
 )
@@ -70,7 +72,7 @@ def test_the_remedy_is_the_least_harmful_that_fits(device_memory, ram, changed):
     job = LLAMA, "256k", 1, device_memory, ram
     planned = plan(*job)
     assert (planned.fits, list(planned.changes)) == (not changed, changed)
-    assert planned.changes_output == (changed not in ([], ["resident"]))
+    assert planned.changes_output == bool({"prefill_chunk", "format"} & {*changed})
     assert plan(*job, **planned.changes).fits
     assert planned.weights_bytes == 2 * 8_030_261_248
     for name in {"resident", "prefill_chunk"} & set(changed):
