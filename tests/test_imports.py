@@ -17,11 +17,8 @@ ORDER = [
     "_reuse",
     "_hf",
     "_traces",
-    "_stream.warm_up",
-    "_stream.memory",
-    "_stream.stream",  # the public face, which saves and loads
-    "_saving",
     "_stream",
+    "_saving",
     "_base",
     "kernels",
 ]

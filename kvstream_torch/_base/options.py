@@ -3,7 +3,8 @@
 import math
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from enum import Flag, auto
 from fractions import Fraction
 from numbers import Integral, Real
 from typing import Any
@@ -23,26 +24,41 @@ REUSE_DEVICE = "512m"  # the device memory that kept prompts may hold, by defaul
 SEEDS = range(-(2**63), 2**64)  # what torch.manual_seed takes
 
 
+class Affects(Flag):
+    """What an option changes."""
+
+    BYTES = auto()  # how pages are stored, so a saved cache fixes it
+    ATTENTION = auto()  # which cells a query attends to, and so the keys of later layers
+    DECODING = auto()  # the same, but not in sparse prefill
+    POOL = auto()  # only speed and device memory
+    KERNELS = auto()  # only which kernels run, so no file records it
+    OUTPUT = BYTES | ATTENTION | DECODING
+
+
+def _option(default: Any, affects: Affects) -> Any:
+    return field(default=default, metadata={"affects": affects})
+
+
 @dataclass(frozen=True)
 class Options:
-    format: str = "int8"
-    resident: int = 32768
-    evict: str = "clock"
-    half_life: float = 64.0
-    budget: int | None = 8192
-    selector: str | None = "sketch"
-    stickiness: float = 4.0
-    page: int = 16
-    backend: str = "auto"
-    prefill: str = "sparse"
-    threshold: float = 2e-4
-    scan: str = "shortlist"
-    tail: str = "drop"
+    format: str = _option("int8", Affects.BYTES)
+    resident: int = _option(32768, Affects.POOL)
+    evict: str = _option("clock", Affects.POOL)
+    half_life: float = _option(64.0, Affects.POOL)
+    budget: int | None = _option(8192, Affects.ATTENTION)
+    selector: str | None = _option("sketch", Affects.ATTENTION)
+    stickiness: float = _option(4.0, Affects.DECODING)
+    page: int = _option(16, Affects.BYTES)
+    backend: str = _option("auto", Affects.KERNELS)
+    prefill: str = _option("sparse", Affects.ATTENTION)
+    threshold: float = _option(2e-4, Affects.ATTENTION)
+    scan: str = _option("shortlist", Affects.DECODING)
+    tail: str = _option("drop", Affects.ATTENTION)
 
     @classmethod
     def parse(cls, **given: Any) -> "Options":
         """Checks and normalises options, given as values or as people type them."""
-        names = [field.name for field in fields(cls)]
+        names = [each.name for each in fields(cls)]
         for name in given.keys() - names:
             raise ValueError(f"unknown option {name!r}; the options are {', '.join(names)}")
         raw = cls(**given)
@@ -67,6 +83,11 @@ class Options:
             scan=parse_choice("scan", raw.scan, SCANS),
             tail=parse_choice("tail", raw.tail, TAILS),
         )
+
+    def affecting(self, what: Affects) -> dict[str, Any]:
+        """The options that change any of that, with their values."""
+        names = (each.name for each in fields(self) if each.metadata["affects"] & what)
+        return {name: getattr(self, name) for name in names}
 
     @property
     def slots(self) -> int:

@@ -1,10 +1,9 @@
 """Checking, before the model loads, what a run resumes from: a saved cache or a reuse folder."""
 
-import sys
 from typing import Any, NamedTuple
 
 from .._base.options import Options
-from .._reuse.disk import DiskTier
+from .._reuse.folder import Folder
 from .._saving.archive import open_archive
 from .._saving.options import merged_options
 
@@ -42,4 +41,4 @@ class SavedDocument(NamedTuple):
 
 def check_reuse_dir(folder: str | None) -> None:
     if folder is not None:
-        DiskTier(folder, limit=sys.maxsize)  # makes it or refuses it, and evicts nothing
+        Folder(folder)  # makes it or refuses it

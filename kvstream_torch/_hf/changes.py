@@ -1,6 +1,7 @@
 """Copies of a layer's state, so that a change to several layers can be taken back."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from copy import copy
 from functools import partial
 from typing import Any
@@ -9,27 +10,67 @@ from torch import Tensor
 
 Step = Callable[[], object]  # harmless if it runs twice
 State = dict[str, Any]
-# What transformers' recurrent layers write in place. All other tensors are replaced instead.
-_WRITTEN = ("conv_states", "recurrent_states", "cumulative_length_linear")
+# transformers' layers write these tensors in place, so they must be cloned.
+_WRITTEN = frozenset(("conv_states", "recurrent_states", "cumulative_length_linear"))
+# They replace these, which can be large, so they are shared.
+_REPLACED = frozenset(
+    ("keys", "values", "_sliding_window_tensor", "indexer_keys", "recurrent_states_history")
+) | {"compressed_states", "compression_tails", "compression_history"}
+
+
+class _Detached(dict[str, Any]):
+    edits: list[tuple[str, Tensor, int]]  # torch's count for each shared tensor, when it was taken
 
 
 def detached(state: State) -> State:
-    """A layer's attributes, safe from what its methods do next. Large tensors are shared."""
-    state = state.copy()
+    """A layer's attributes, safe from what its methods do next."""
+    safe = _Detached(state)
+    safe.edits = []
     for name, value in state.items():
         if name in _WRITTEN:
-            state[name] = _cloned(value)
-        elif isinstance(value, dict):
-            state[name] = value = copy(value)
-            value.update({key: part[:] for key, part in value.items() if isinstance(part, list)})
-    return state
-
-
-def _cloned(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _cloned(part) for key, part in value.items()}
-    return value.clone() if isinstance(value, Tensor) else value
+            safe[name] = _cloned(value)
+        elif name in _REPLACED:
+            safe[name] = _cloned(value, tensors=False)
+            safe.edits += [(name, t, t._version) for t in _tensors(value) if not t.is_inference()]
+        elif isinstance(value, dict | list | Tensor):
+            if next(_tensors(value), None) is not None:
+                warnings.warn(
+                    f"kvstream does not know a cache layer's {name!r}, so it copies it before "
+                    "every forward pass, which may be slow; upgrade kvstream-torch",
+                    stacklevel=2,
+                )
+            safe[name] = _cloned(value)
+    return safe
 
 
 def put_back(layer: Any, state: State) -> Step:
-    return partial(setattr, layer, "__dict__", state)
+    return partial(_put_back, layer, state)
+
+
+def _put_back(layer: Any, state: State) -> None:
+    for name, tensor, edits in getattr(state, "edits", ()):
+        if tensor._version != edits:
+            raise RuntimeError(
+                f"this release of transformers writes a {type(layer).__name__}'s {name!r} in "
+                "place, so the failed call cannot be undone; call cache.reset(), and upgrade "
+                "kvstream-torch"
+            )
+    layer.__dict__ = dict(state)
+
+
+def _cloned(value: Any, tensors: bool = True) -> Any:
+    if isinstance(value, dict):
+        clone = copy(value)  # it may be a defaultdict
+        clone.update({key: _cloned(part, tensors) for key, part in value.items()})
+        return clone
+    if isinstance(value, list):
+        return [_cloned(part, tensors) for part in value]
+    return value.clone() if tensors and isinstance(value, Tensor) else value
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(part)

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import math
+import operator
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,18 +13,21 @@ import torch
 import transformers
 from torch import Tensor
 
-from .support import text_config
-from .weights import Glance, digest, stored_weights
-
-# Settings that change no key or value. The dtype is compared apart.
-_IDLE = re.compile(
-    r"^(_|output_|return_dict|is_decoder|use_cache|cache_implementation|chunk_size_feed_forward)"
-    r"|^(architectures|auto_map|transformers|(torch_)?dtype|quantization_config|tie_word)"
-    r"|^(id2label|label2id|num_labels|problem_type|task_specific_params|unsloth)"
-    r"|(bos|eos|pad|sep)_token_id|dropout|pdrop|initializer|loss|checkpointing"
+from .module_settings import (
+    IDLE,
+    derived_buffers,
+    is_model_code,
+    is_random,
+    plain_attributes,
+    same_summaries,
+    summary,
 )
+from .support import text_config
+from .weights import WeightSamples, digest, stored_weights
+
 _TRAINING_ONLY = (torch.nn.Dropout, torch.nn.Identity)
 _VERSION_1_SAMPLES = 64
+_SMALL_BUFFER = 4096  # elements. Such a buffer is copied, so that a later edit does not count
 
 
 def unwrapped(model: Any) -> Any:
@@ -32,7 +37,7 @@ def unwrapped(model: Any) -> Any:
     return next(inner, model)
 
 
-class Stamp:
+class ModelState:
     """A model at one moment. It costs milliseconds; `identity` is a pass over the weights."""
 
     def __init__(self, model: Any) -> None:
@@ -42,31 +47,50 @@ class Stamp:
         self.modules: list[Any] = []  # kinds of activation and the like, and constants such as eps
         self.frequencies: list[Tensor] = []
         self.adapters_vary = False  # PEFT is choosing them by row or by token, for this call only
+        self.attributes: dict[str, list[Any]] = defaultdict(list)  # by kind of module, and name
+        self.buffers: list[tuple[str, Tensor]] = []  # those that no checkpoint holds
+        self.training: bool = model.training
+        self.has_dropout = False  # so that no two passes give the same keys
         tensors: list[Tensor] = []
-        self._visit(model, "", tensors)
-        self.glance = Glance(tensors)
+        self._visit(model, model, "", tensors)
+        self.samples = WeightSamples(tensors)
+        self.buffer_samples = WeightSamples(buffer for _, buffer in self.buffers)
+        self.buffers = [
+            (n, b.clone() if b.numel() <= _SMALL_BUFFER else b) for n, b in self.buffers
+        ]
         self.dtype = str(model.dtype).removeprefix("torch.")
         self.config = _settings(model.config.to_dict())
 
-    def _visit(self, module: Any, prefix: str, tensors: list[Tensor]) -> None:
+    def _visit(self, model: Any, module: Any, prefix: str, tensors: list[Tensor]) -> None:
         own = vars(module)
         for name, tensor in (own["_parameters"] | own["_buffers"]).items():
             if tensor is not None and name not in own["_non_persistent_buffers_set"]:
                 self.names.append(prefix + name)
                 tensors.append(tensor)
         self.frequencies += _rotary_frequencies(module)
-        constants = {k: v for k, v in own.items() if type(v) is float and not _IDLE.search(k)}
+        constants = {k: v for k, v in own.items() if type(v) is float and not IDLE.search(k)}
         if constants or not (own["_modules"] or own["_parameters"] or own["_buffers"]):
             self.modules.append([type(module).__name__, constants])
+        if is_model_code(module, model):
+            self._note_settings(module)
+        self.has_dropout |= is_random(module)
         if hasattr(type(module), "adapter_layer_names"):
             self._note_adapters(module, prefix)
         for name, child in own["_modules"].items():
             path = f"{prefix}{name}."
             is_empty = isinstance(child, torch.nn.ModuleDict | torch.nn.ParameterDict) and not child
-            if child is None or is_empty or isinstance(child, _TRAINING_ONLY):
+            if child is None or is_empty or path in self.unused:
                 continue
-            if path not in self.unused:
-                self._visit(child, path, tensors)
+            if isinstance(child, _TRAINING_ONLY):
+                self.has_dropout |= is_random(child)
+            else:
+                self._visit(model, child, path, tensors)
+
+    def _note_settings(self, module: Any) -> None:
+        kind = type(module).__name__
+        for name, value in plain_attributes(module):
+            self.attributes[f"{kind}.{name}"].append(value)
+        self.buffers += [(f"{kind}.{name}", buffer) for name, buffer in derived_buffers(module)]
 
     def _note_adapters(self, layer: Any, prefix: str) -> None:
         """A PEFT layer. Adapters count by their weights, whatever they are called."""
@@ -81,19 +105,20 @@ class Stamp:
             self.adapters.append("about to be unmerged")
         self.adapters_vary |= bool(layer._forward_pre_hooks)
 
-    def same(self, other: "Stamp") -> bool:
+    def same(self, other: "ModelState") -> bool:
         return (
-            self.glance.addresses == other.glance.addresses
+            self.samples.addresses == other.samples.addresses
             and all(
                 getattr(self, part) == getattr(other, part)
-                for part in ("names", "adapters", "modules", "config")
+                for part in ("names", "adapters", "modules", "config", "attributes", "has_dropout")
             )
             and _listed(self.frequencies) == _listed(other.frequencies)
-            and self.glance.same_values(other.glance)
+            and self.samples.same_values(other.samples)
+            and self.buffer_samples.same_values(other.buffer_samples)
         )
 
     def identity(self, model: Any) -> dict[str, Any]:
-        """JSON for `difference`. The model's tensors must be as they were when it was stamped."""
+        """JSON for `difference`. The model's tensors must not have changed since."""
         unused = tuple(self.unused)
         digests = {
             name.replace(".base_layer.", "."): digest(value).hex()
@@ -102,6 +127,9 @@ class Stamp:
         }
         # Releases rename parameters, so `weights` knows each one only by its layer's number.
         numbered = {(*re.findall(r"\.(\d+)\.", name)[:1], value) for name, value in digests.items()}
+        buffers = defaultdict(list)
+        for name, buffer in self.buffers:  # a table that has grown or been cast gets another key
+            buffers[f"{name} {list(buffer.shape)} {buffer.dtype}"].append(summary(buffer))
         return {
             "name": str(model.config.name_or_path),
             "type": model.config.model_type,
@@ -114,6 +142,9 @@ class Stamp:
             "modules": _hashed(self.modules),
             "frequencies": _listed(self.frequencies),
             "config": self.config,
+            "attributes": {name: _hashed(values)[:12] for name, values in self.attributes.items()},
+            "buffers": dict(buffers),
+            "dropout": self.has_dropout,
         }
 
 
@@ -122,32 +153,34 @@ class Origin:
 
     def __init__(self, model: Any) -> None:
         self.model = unwrapped(model)
-        self._stamp: Stamp | None = None
+        self._state: ModelState | None = None
 
     def __copy__(self) -> "Origin":
         copy = Origin(self.model)
-        copy._stamp = self._stamp
+        copy._state = self._state
         return copy
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Origin":
         return self.__copy__()
 
-    def mark(self, stamp: Stamp | None = None) -> None:
-        self._stamp = stamp or Stamp(self.model)
+    def mark(self, state: ModelState | None = None) -> None:
+        self._state = state or ModelState(self.model)
 
-    def is_at(self, stamp: Stamp) -> bool:
-        return self._stamp is None or self._stamp.same(stamp)
+    def is_at(self, state: ModelState) -> bool:
+        return self._state is None or self._state.same(state)
 
     def identity(self) -> dict[str, Any]:
         """Another adapter may have been chosen since, but the weights must be unchanged."""
-        stamp = self._stamp or Stamp(self.model)
+        state = self._state or ModelState(self.model)
         now = self.model.state_dict(keep_vars=True)
-        if not stamp.glance.same_values(Glance(now[name] for name in stamp.names if name in now)):
+        if not state.samples.same_values(
+            WeightSamples(now[name] for name in state.names if name in now)
+        ):
             raise ValueError(
                 "the model's weights were cast or edited after this cache was filled, so a file "
                 "could not say which model it belongs to; save before changing the model"
             )
-        return stamp.identity(self.model)
+        return state.identity(self.model)
 
 
 def difference(saved: dict[str, Any], ours: dict[str, Any]) -> str | None:
@@ -158,6 +191,7 @@ def difference(saved: dict[str, Any], ours: dict[str, Any]) -> str | None:
     settings = theirs.keys() | mine.keys() if same_release else theirs.keys() & mine.keys()
     changed = sorted(name for name in settings if theirs.get(name) != mine.get(name))
     moved = saved["names"] == ours["names"] and saved["named_weights"] != ours["named_weights"]
+    setting = same_release and settings_difference(saved, ours)
     differences = {
         "another type": saved["type"] != ours["type"],
         f"dtype {saved['dtype']}, not {ours['dtype']}": saved["dtype"] != ours["dtype"],
@@ -166,29 +200,50 @@ def difference(saved: dict[str, Any], ours: dict[str, Any]) -> str | None:
         "another rotary embedding": not _close(saved["frequencies"], ours["frequencies"]),
         ", ".join(f"{name}={theirs.get(name)}" for name in changed): bool(changed),
         "other activations or constants": same_release and saved["modules"] != ours["modules"],
+        f"another {setting}": bool(setting),
+        "dropout on, in train mode": saved.get("dropout") and not ours["dropout"],
     }
     return next((what for what, applies in differences.items() if applies), None)
 
 
-def version_1_difference(saved: dict[str, Any], model: Any) -> str | None:
+def settings_difference(saved: dict[str, Any], ours: dict[str, Any]) -> str | None:
+    """A plain attribute or a derived buffer that both have, with other values. One that only one
+    has may have been set on first use. Version 2 files record none."""
+    for part, same in (("attributes", operator.eq), ("buffers", same_summaries)):
+        for name, value in saved.get(part, {}).items():
+            if name in ours[part] and not same(value, ours[part][name]):
+                return name.split()[0]
+    return None
+
+
+def version_1_identity(model: Any) -> dict[str, Any]:
     """Those files hold 64 samples of each matrix, in bfloat16, in any order."""
     samples = []
     for parameter in model.parameters():
         if parameter.dim() == 2 and not parameter.is_meta and parameter.numel():
             local = parameter.to_local() if hasattr(parameter, "to_local") else parameter
             if type(local.data) is not Tensor:
-                return "weights that are not quantised"
+                return {"quantised": True}
             flat = local.detach().reshape(-1)
             sample = flat[:: len(flat) // _VERSION_1_SAMPLES + 1].cpu().bfloat16()
             samples.append(sample.view(torch.int16).contiguous().numpy().tobytes())
-    weights = hashlib.sha256(b"".join(sorted(samples))).hexdigest()[:32]
-    dtype = str(model.dtype).removeprefix("torch.")
-    positions = _version_1_positions(getattr(text_config(model), "rope_parameters", None) or {})
+    rope = getattr(text_config(model), "rope_parameters", None) or {}
+    return {
+        "type": model.config.model_type,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "weights": hashlib.sha256(b"".join(sorted(samples))).hexdigest()[:32],
+        "positions": _version_1_positions(rope),
+    }
+
+
+def version_1_difference(saved: dict[str, Any], ours: dict[str, Any]) -> str | None:
+    if "quantised" in ours:
+        return "weights that are not quantised"
     differences = {
-        "another type": saved["type"] != model.config.model_type,
-        f"dtype {saved['dtype']}, not {dtype}": saved["dtype"] != dtype,
-        "other weights": saved["weights"] != weights,
-        "another rotary embedding": saved["positions"] != positions,
+        "another type": saved["type"] != ours["type"],
+        f"dtype {saved['dtype']}, not {ours['dtype']}": saved["dtype"] != ours["dtype"],
+        "other weights": saved["weights"] != ours["weights"],
+        "another rotary embedding": saved["positions"] != ours["positions"],
     }
     return next((what for what, applies in differences.items() if applies), None)
 
@@ -215,7 +270,7 @@ def _settings(config: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     stretches = re.search("dynamic|longrope|yarn", str(config.get("rope_parameters")))
     for name, value in config.items():
-        if _IDLE.search(str(name)) or (name == "max_position_embeddings" and not stretches):
+        if IDLE.search(str(name)) or (name == "max_position_embeddings" and not stretches):
             continue
         if isinstance(value, dict):
             flat |= _settings(value, f"{prefix}{name}.")

@@ -7,10 +7,11 @@ import torch
 from transformers.cache_utils import CacheLayerMixin
 
 from .._base.files import StrPath
-from .._saving.archive import Archive, DamagedError, Entry, open_archive, write_archive
+from .._saving.archive import Archive, ParseError, TensorParts, opened, parsing, write_archive
+from .._saving.layers import read_layer, write_layer
 from .._saving.options import describe_options, merged_options
-from .._saving.snapshot import restore, snapshot
-from .identity import Stamp, difference, unwrapped, version_1_difference
+from .._stream.snapshot import exported_rows, imported_rows
+from .identity import ModelState, difference, unwrapped, version_1_difference, version_1_identity
 from .rotary import regime
 from .states import pack, set_state, unpack, whole_state
 from .support import stock_layers
@@ -21,37 +22,44 @@ _PLACEHOLDERS = {"DummyLayer", "LinearAttentionLayer"}  # releases differ in whi
 
 def save_cache(cache: Any, path: StrPath, document: str | None = None) -> None:
     """`document` is the text that a command read; the tokens can stop short of its end."""
-    entries: dict[str, Entry] = {}
-    layers = [_describe(layer, f"layers.{i}", entries) for i, layer in enumerate(cache.layers)]
+    tensors: dict[str, TensorParts] = {}
+    layers = [_describe(layer, f"layers.{i}", tensors) for i, layer in enumerate(cache.layers)]
     length, tokens = int(cache.get_seq_length()), cache.tokens
     description = {
         "model": cache._origin.identity(),
         "options": describe_options(cache._options),
         "length": length,
         "tokens": tokens[0].tolist() if tokens is not None and len(tokens) == 1 else None,
-        "history": pack(cache._history.state(length), "history", entries),
+        "history": pack(cache._history.state(length), "history", tensors),
         "layers": layers,
     }
-    write_archive(path, entries, description | ({"document": document} if document else {}))
+    write_archive(path, tensors, description | ({"document": document} if document else {}))
 
 
 def load_cache(
     make: Callable[..., Cache], path: StrPath, model: Any, options: Mapping[str, Any]
 ) -> Cache:
-    stamp = Stamp(unwrapped(model))
-    with open_archive(path) as archive:
-        description = archive.description
-        _check_same_model(archive, model, stamp, path)
-        cache = make(model, **merged_options(archive, options))
-        devices, length = layer_devices(model), description["length"]
-        _keep_stock_hybrids(cache, description["layers"], model)
-        for index, layer in enumerate(cache.layers[: len(description["layers"])]):
-            _restore(layer, index, archive, devices.get(index, model.device))
+    """Only what reads the file's contents is `parsing`: any other failure is not the file's."""
+    with opened(path) as archive:
+        with parsing(path):
+            saved, merged = archive.description, merged_options(archive, options)
+        state = ModelState(unwrapped(model))
+        _check_same_model(saved, model, state, path)
+        cache, devices = make(model, **merged), layer_devices(model)
+        places = [devices.get(index, model.device) for index in range(len(cache.layers))]
+        with parsing(path):
+            _keep_stock_hybrids(cache, saved["layers"], model)
+            layers = enumerate(cache.layers[: len(saved["layers"])])
+            read = [_read(layer, index, archive, places[index]) for index, layer in layers]
+            _restore_history(cache, archive, model)
+    for layer, (rows, real), device in zip(cache.layers, read, places, strict=False):
+        if rows:
+            layer.stream._hold(imported_rows(rows, layer.stream._options, device), real)
+    with parsing(path):
         attention = [layer for layer in cache.layers if isinstance(layer, CacheLayerMixin)]
-        if any(layer.get_seq_length() != length for layer in attention):
-            raise DamagedError("its layers differ in length")
-        _restore_history(cache, archive, model)
-    cache._origin.mark(stamp)
+        if any(layer.get_seq_length() != saved["length"] for layer in attention):
+            raise ParseError("its layers differ in length")
+    cache._origin.mark(state)
     return cache
 
 
@@ -68,15 +76,16 @@ def layer_devices(model: Any) -> dict[int, torch.device]:
     return devices
 
 
-def _check_same_model(archive: Archive, model: Any, stamp: Stamp, path: StrPath) -> None:
-    saved = archive.description["model"]
-    if "release" not in saved:
-        what = version_1_difference(saved, model)
-    else:
-        what = difference(saved, stamp.identity(unwrapped(model)))
+def _check_same_model(description: Any, model: Any, state: ModelState, path: StrPath) -> None:
+    with parsing(path):
+        saved = description["model"]
+        name, is_version_1 = saved["name"] or saved["type"], "release" not in saved
+    ours = version_1_identity(model) if is_version_1 else state.identity(unwrapped(model))
+    with parsing(path):
+        what = (version_1_difference if is_version_1 else difference)(saved, ours)
     if what:
         raise ValueError(
-            f"{path} was saved for another model, {saved['name'] or saved['type']}, with {what}; "
+            f"{path} was saved for another model, {name}, with {what}; "
             "load it with that model, or prefill again"
         )
 
@@ -98,20 +107,23 @@ def _restore_history(cache: Any, archive: Archive, model: Any) -> None:
         cache._history.assume(description["length"], description["tokens"], device, rotation)
 
 
-def _describe(layer: Any, prefix: str, entries: dict[str, Entry]) -> dict[str, Any]:
+def _describe(layer: Any, prefix: str, tensors: dict[str, TensorParts]) -> dict[str, Any]:
     state: dict[str, Any] = {"kind": type(layer).__name__}
-    state["attributes"] = pack(whole_state(layer), prefix, entries)
+    state["attributes"] = pack(whole_state(layer), prefix, tensors)
     if hasattr(layer, "stream"):
-        state["stream"] = snapshot(layer.stream, f"{prefix}.stream", entries)
+        rows, real = exported_rows(layer.stream._snapshots()), layer.stream._real()
+        state["stream"] = write_layer(rows, real, f"{prefix}.stream", tensors)
     return state
 
 
-def _restore(layer: Any, index: int, archive: Archive, device: torch.device) -> None:
+def _read(layer: Any, index: int, archive: Archive, device: torch.device) -> tuple[Any, Any]:
+    """Gives a layer its attributes, and returns what its stream is to hold."""
     state = archive.description["layers"][index]
     if len(kinds := {state["kind"], type(layer).__name__}) > 1 and kinds != _PLACEHOLDERS:
         raise ValueError(
             f"the cache was saved for another model, whose layer {index} was a {state['kind']}"
         )
     set_state(layer, unpack(state["attributes"], archive), archive.description["length"], device)
-    if "stream" in state:
-        restore(layer.stream, archive, f"layers.{index}.stream", state["stream"], device)
+    if "stream" not in state:
+        return [], None
+    return read_layer(archive, f"layers.{index}.stream", state["stream"], layer.stream._options)

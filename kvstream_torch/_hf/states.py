@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._saving.archive import Archive, DamagedError, Entry
+from .._saving.archive import Archive, ParseError, TensorParts
 
 State = dict[str, Any]
 
@@ -116,25 +116,25 @@ def state_bytes(value: Any) -> int:
     return value.nbytes if isinstance(value, Tensor) else 0
 
 
-def pack(state: State, prefix: str, entries: dict[str, Entry]) -> dict[str, Any]:
-    """JSON, whose tensors go to `entries`."""
-    return {name: _pack(value, f"{prefix}.{name}", entries) for name, value in state.items()}
+def pack(state: State, prefix: str, tensors: dict[str, TensorParts]) -> dict[str, Any]:
+    """JSON, whose tensors go to `tensors`."""
+    return {name: _pack(value, f"{prefix}.{name}", tensors) for name, value in state.items()}
 
 
 def unpack(packed: dict[str, Any], archive: Archive) -> State:
     return {name: _unpack(value, archive) for name, value in packed.items()}
 
 
-def _pack(value: Any, name: str, entries: dict[str, Entry]) -> Any:
+def _pack(value: Any, name: str, tensors: dict[str, TensorParts]) -> Any:
     if isinstance(value, Tensor):
-        entries[name] = Entry.of(value)
+        tensors[name] = TensorParts.of(value)
         return {"tensor": name}
     if isinstance(value, dict):
         return {
-            "dict": [[key, _pack(part, f"{name}.{key}", entries)] for key, part in value.items()]
+            "dict": [[key, _pack(part, f"{name}.{key}", tensors)] for key, part in value.items()]
         }
     if isinstance(value, list | tuple):
-        return [_pack(part, f"{name}.{index}", entries) for index, part in enumerate(value)]
+        return [_pack(part, f"{name}.{index}", tensors) for index, part in enumerate(value)]
     if isinstance(value, torch.dtype):
         return {"dtype": str(value).removeprefix("torch.")}
     if isinstance(value, torch.device):
@@ -156,5 +156,5 @@ def _unpack(packed: Any, archive: Archive) -> Any:
     if "device" in packed:
         return torch.device("cpu")  # `set_state` puts the layer's own in its place
     if not isinstance(dtype := getattr(torch, packed["dtype"]), torch.dtype):
-        raise DamagedError("it names an unknown dtype")
+        raise ParseError("it names an unknown dtype")
     return dtype

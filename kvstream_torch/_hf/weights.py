@@ -1,4 +1,4 @@
-"""Reading a model's tensors: a glance that is cheap enough for every request, and a full digest."""
+"""Reading a model's tensors: samples that are cheap enough for every request, and a full digest."""
 
 import hashlib
 from collections import defaultdict
@@ -23,7 +23,7 @@ def plain_parts(value: Any) -> Iterator[Tensor]:
         yield value.dequantize() if value.is_quantized else value
 
 
-class Glance:
+class WeightSamples:
     """Tells whether tensors have changed, without reading them all or waiting for the device.
 
     torch counts edits in place, except those through `.data` or in inference mode. For those it
@@ -45,7 +45,7 @@ class Glance:
                     lines[part.device, part.dtype].append(part.as_strided((size,), (stride,)))
             self.lines = [torch.cat(alike).view(torch.uint8) for alike in lines.values()]
 
-    def same_values(self, other: "Glance") -> bool:
+    def same_values(self, other: "WeightSamples") -> bool:
         """Moving tensors to another device changes no value."""
         return self.counts == other.counts and self._bytes() == other._bytes()
 

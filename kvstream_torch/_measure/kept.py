@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .._base.files import StrPath, atomic_write, check_writable, expanded
-from .._hf.identity import Stamp, unwrapped
+from .._hf.identity import ModelState, unwrapped
 
 _VERSION = 1  # raise it when the same options come to read a prompt differently
 
@@ -21,7 +21,7 @@ class KeptRuns:
     def __init__(self, folder: StrPath, model: Any, prompt: list[int]) -> None:
         self.folder = make_folder(folder)
         model = unwrapped(model)
-        self._origin = _VERSION, Stamp(model).identity(model), str(model.dtype), prompt
+        self._origin = _VERSION, ModelState(model).identity(model), str(model.dtype), prompt
 
     def path(self, name: str, *causes: object) -> Path:
         described = json.dumps([self._origin, causes], sort_keys=True)

@@ -1,178 +1,221 @@
-"""Finished prompts in a folder, which restarts and other processes share."""
+"""Finished prompts in a folder."""
 
+import heapq
 import os
-import re
 import time
 import warnings
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
-from filelock import FileLock
 
-from .._base.files import StrPath, check_writable, expanded
+from .._saving.archive import DamagedFileError
+from .._stream.snapshot import Snapshot
 from . import files
+from .catalog import Catalog
 from .files import Stored
-from .prefix import Held, Match, matches, thinned
+from .folder import Folder
+from .index import Match
+from .prefix import Prefix
 from .scope import Scope
 
-_SUBFOLDER = "v2"  # the format's version; a later one goes beside it
-_OURS = re.compile(r"[0-9a-f]{64}\.(prompt|pages|state)|\..*\.tmp")
-_PATIENCE = 120  # seconds to wait for another process
-_READ_COST = 64  # a stored sequence is loaded whole, which must spare at least 1/64 of its length
+_READ_COST = 64  # loading a token takes about this many times less than reading it again
+_Read = TypeVar("_Read")
+
+
+@dataclass
+class _Listed:
+    stored: Stored
+    inode: int  # changes when another process writes the prompt again
+    used: int  # its modification time, when this process last looked
 
 
 class DiskTier:
     """Files are read and changed only under the folder's lock. Trouble with them is a warning,
     since the request can do without."""
 
-    def __init__(self, folder: StrPath, limit: int) -> None:
-        if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
-            raise ValueError(f"reuse_dir must be the path of a folder, not {folder!r}")
-        self.folder, self.limit = expanded(folder).resolve() / _SUBFOLDER, limit
-        self._index: dict[str, tuple[tuple[int, int, int], Stored]] = {}  # with its signature
-        self._seen: dict[str, os.stat_result] = {}  # the files when `_prompts` last looked
-        try:
-            with self._lock():
-                check_writable(self.folder / "lock")
-                self._evict(self._prompts())
-        except OSError as error:
-            cause = error.strerror or error
-            raise ValueError(
-                f"cannot use {folder} as reuse_dir: {cause}; name a folder of your own"
-            ) from None
-
-    @property
-    def bytes(self) -> int:
-        return sum(status.st_size for status in self._listing().values())
+    def __init__(self, folder: Folder, limit: int) -> None:
+        self.folder, self.limit = folder, limit
+        self.catalog: Catalog[Stored] = Catalog()  # its blocks are the files' paths
+        self._listed: dict[str, _Listed] = {}  # by the path of the prompt's own file
+        self._sizes: dict[str, int] = {}  # of the files in use, by path
+        self._revision: bytes | None = None  # of the folder, when it was as these say
+        with self._attempt("read earlier prompts"), self._turn():
+            if self.catalog.bytes > limit:
+                self._revise()
+                self._evict()
 
     def fetch(
-        self, scope: Scope, tokens: np.ndarray, beyond: int, load: Callable[[Stored, int], Held]
-    ) -> tuple[Match[Held] | None, int]:
-        """A stored prefix that reaches past `beyond`, and the most tokens that any one shares."""
+        self, scope: Scope, tokens: np.ndarray, beyond: int, read: Callable[[Match[Stored]], _Read]
+    ) -> tuple[_Read | None, int]:
+        """What `read` makes of a sequence that reaches well past `beyond`, and the most tokens that
+        any one shares."""
         shared = 0
-        with self._attempt("read earlier prompts"), self._lock():
-            found = matches(self._prompts(), scope, tokens)
-            shared = max((match.shared for match in found), default=0)
-            for match in sorted(found, key=lambda match: (-match.reach, len(match.prefix.tokens))):
-                if (match.reach - beyond) * _READ_COST < len(match.prefix.tokens):
-                    continue
+        with self._attempt("read earlier prompts"), self._turn():
+            while match := self.catalog.index.find(scope, tokens):
+                shared = match.shared
+                if (match.reach - beyond) * _READ_COST <= match.reach:
+                    break
                 try:
-                    return Match(load(match.prefix, match.reach), match.shared, match.reach), shared
-                except files.BadFileError as error:
+                    return read(match), shared
+                except DamagedFileError as error:
+                    self._revise()
                     _discard(error)
-                    match.prefix.path.unlink(missing_ok=True)
+                    self._scan()
         return None, shared
 
-    def add(self, new: Held) -> None:
-        if not self.limit:
-            return
-        with self._attempt("keep this prompt"), self._lock():
-            stored = self._prompts()
-            if same := next((old for old in stored if old.covers(new)), None):
-                _mark_used(same.path)
-                return
-            plan = files.Plan(self.folder, new, self._states_for(new, stored))
-            present = self._seen
-            size = sum(
-                present[name].st_size if name in present else most
-                for name, most in plan.sizes.items()
-            )
-            if size > self.limit:
-                warnings.warn(
-                    f"a sequence of {len(new.tokens)} tokens takes {size / 2**20:.1f} MiB, more "
-                    "than reuse_disk, so it is not kept on disk; raise reuse_disk",
-                    stacklevel=2,
-                )
-                return
-            # Room is made first, and what the new sequence continues goes before anything else.
-            stored.sort(key=lambda old: not new.continues(old))
-            self._evict(stored, plan.sizes.keys(), size)
-            _mark_used(path := plan.write())
-            others = [old for old in self._prompts() if old.path == path or not new.continues(old)]
-            self._evict(others)
+    def add(self, new: Prefix, snapshots: Mapping[int, Snapshot]) -> None:
+        if self.limit:
+            with self._attempt("keep this prompt"), self._turn():
+                self._add(new, snapshots)
 
     def clear(self) -> None:
         """Unlike the rest, this raises when it fails: the caller wants the text gone."""
-        with self._lock():
-            for name in self._listing():
-                (self.folder / name).unlink()
-        self._index = {}
+        with self.folder.locked():
+            self._forget()
+            self.folder.revise()
+            _delete(self.folder.listing())
 
-    def _states_for(self, new: Held, stored: list[Stored]) -> dict[int, str | None]:
-        """The checkpoints to list, each with its file if an earlier prompt has one."""
-        known: dict[int, str | None] = dict.fromkeys(new.checkpoints)
-        for old in stored:
-            shared = old.shared(new.scope, new.tokens)
-            known |= {stop: name for stop, name in old.states.items() if stop <= shared}
-        return {stop: known[stop] for stop in thinned(known)}
+    def _add(self, new: Prefix, snapshots: Mapping[int, Snapshot]) -> None:
+        catalog, folder = self.catalog, self.folder.current
+        stored = files.planned(folder, new, streamed=bool(snapshots))
+        if stored.checkpoints is not None:
+            stored = replace(stored, checkpoints=catalog.index.checkpoints_for(stored))
+        if same := catalog.index.covering(stored):
+            self._mark_used(same)
+            return
+        paths = dict(zip(stored.names, _paths(stored), strict=True))
+        present = {name for name in stored.names[1:] if paths[name] in self._sizes}
+        written = files.NewFiles(stored, snapshots, new.checkpoints or {}, present)
+        more, spared = sum(written.sizes().values()), {paths[name] for name in present}
+        if (size := more + sum(self._sizes[path] for path in spared)) > self.limit:
+            warnings.warn(
+                f"a sequence of {len(new.tokens)} tokens takes {size / 2**20:.1f} MiB, more "
+                "than reuse_disk, so it is not kept on disk; raise reuse_disk",
+                stacklevel=2,
+            )
+            return
+        self._revise()
+        # What it continues is deleted afterwards, unless that room is needed.
+        self._evict(more, spared, first=catalog.index.continued_by(stored))
+        written.write()
+        for old in catalog.index.continued_by(stored):
+            self._drop(old, spared | {paths[stored.name]})
+        self._list(stored)
+        self._mark_used(stored)
 
-    def _evict(self, prompts: list[Stored], spared: Collection[str] = (), room: int = 0) -> None:
-        """Keeps the last of these prompts that fit beside `room` bytes for the `spared` files, and
-        deletes all else, such as what a killed process left."""
-        sizes = {name: file.st_size for name, file in self._seen.items() if name not in spared}
-        uses = Counter(name for prompt in prompts for name in prompt.files)
-        total = room + sum(sizes.get(name, 0) for name in uses)
-        for prompt in prompts:
-            if total <= self.limit:
-                break
-            uses.subtract(prompt.files)
-            total -= sum(sizes.get(name, 0) for name in prompt.files if not uses[name])
-        # Prompts go first, so that none is left that names a deleted file.
-        for name in sorted(sizes, key=lambda name: not name.endswith(".prompt")):
-            if not uses[name]:
-                (self.folder / name).unlink(missing_ok=True)
+    def _evict(
+        self, room: int = 0, spared: Collection[str] = (), first: Iterable[Stored] = ()
+    ) -> None:
+        """Deletes sequences until `room` more bytes fit. The `spared` files stay, and count."""
+        limit = self.limit - room
+        for order in (iter(first), self._least_recently_used()):
+            while self.catalog.bytes > limit and (stored := next(order, None)):
+                limit -= self._drop(stored, spared)
 
-    def _prompts(self) -> list[Stored]:
-        """The least recently used first. Only the files that have changed are opened."""
-        listing = self._seen = self._listing()
-        index = {}
-        for name in sorted(listing, key=lambda name: listing[name].st_mtime_ns):
-            if not name.endswith(".prompt"):
-                continue
-            signature = (listing[name].st_ino, listing[name].st_size, listing[name].st_mtime_ns)
+    def _least_recently_used(self) -> Iterator[Stored]:
+        heap = [(listed.used, path) for path, listed in self._listed.items()]
+        heapq.heapify(heap)
+        while heap:
+            used, path = heapq.heappop(heap)
+            with suppress(FileNotFoundError):  # another process may have used it since
+                if (since := os.stat(path).st_mtime_ns) > used:
+                    self._listed[path].used = since
+                    heapq.heappush(heap, (since, path))
+                    continue
+            yield self._listed[path].stored
+
+    def _drop(self, stored: Stored, spared: Collection[str]) -> int:
+        """Returns the bytes of the `spared` files that it alone used."""
+        freed = self._unlist(stored)
+        _delete(path for path in freed if path not in spared)
+        return sum(size for path, size in freed.items() if path in spared)
+
+    def _list(self, stored: Stored) -> None:
+        paths = _paths(stored)
+        status = os.stat(paths[0])
+        sizes = {path: self._sizes.get(path) or os.stat(path).st_size for path in paths}
+        self.catalog.put(stored, {path: (size, 0) for path, size in sizes.items()})
+        self._sizes |= sizes
+        self._listed[paths[0]] = _Listed(stored, status.st_ino, status.st_mtime_ns)
+
+    def _unlist(self, stored: Stored) -> dict[str, int]:
+        """The files that no other sequence uses, with their sizes."""
+        del self._listed[_paths(stored)[0]]
+        return {path: self._sizes.pop(path) for path in self.catalog.remove(stored)}
+
+    def _mark_used(self, stored: Stored) -> None:
+        now, path = time.time_ns(), _paths(stored)[0]  # finer than the file system's clock
+        os.utime(path, ns=(now, now))
+        self._listed[path].used = now
+
+    def _scan(self) -> None:
+        """Follows the folder, opening only new prompts, and deletes the files that none names."""
+        listing = self.folder.listing()
+        gone = self._sizes.keys() - listing.keys()
+        for path, listed in list(self._listed.items()):
+            broken = gone and not gone.isdisjoint(self.catalog.blocks[listed.stored])
+            if broken or listing[path].inode() != listed.inode:
+                self._unlist(listed.stored)
+        for path in listing.keys() - self._sizes.keys():
+            if path.endswith(".prompt"):
+                try:
+                    stored = files.read_prompt(Path(path))
+                    if listing.keys() >= set(_paths(stored)):
+                        self._list(stored)
+                    elif gone.isdisjoint(_paths(stored)):  # or the warning has been given
+                        raise DamagedFileError(Path(path), "a file that it names is missing")
+                except DamagedFileError as error:
+                    _discard(error)
+        if unused := listing.keys() - self._sizes.keys():
+            self._revise()
+            _delete(unused)
+
+    def _revise(self) -> None:
+        self._revision = self.folder.revise()
+
+    def _forget(self) -> None:
+        self.catalog, self._listed, self._sizes, self._revision = Catalog(), {}, {}, None
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Holds the lock, with the catalog up to date."""
+        with self.folder.locked():
             try:
-                known = self._index.get(name)
-                fresh = known and known[0] == signature
-                prompt = known[1] if known and fresh else files.read_prompt(self.folder / name)
-                for missing in prompt.files - listing.keys():
-                    raise files.BadFileError(prompt.path, f"{missing} is missing")
-                index[name] = signature, prompt
-            except files.BadFileError as error:
-                _discard(error)
-        self._index = index
-        return [prompt for _, prompt in index.values()]
-
-    def _listing(self) -> dict[str, os.stat_result]:
-        found = {}
-        with suppress(FileNotFoundError), os.scandir(self.folder) as entries:
-            for entry in entries:
-                with suppress(FileNotFoundError):  # `bytes` looks without the lock
-                    if _OURS.fullmatch(entry.name) and entry.is_file():
-                        found[entry.name] = entry.stat()
-        return found
-
-    def _lock(self) -> FileLock:
-        """Makes the folder too, since someone may have deleted it."""
-        self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.folder.mkdir(mode=0o700, exist_ok=True)
-        return FileLock(self.folder / "lock", timeout=_PATIENCE, mode=0o600)
+                if (revision := self.folder.revision()) != self._revision:
+                    self._revision = revision
+                    self._scan()
+                yield
+            except BaseException:
+                self._forget()  # a change may have stopped halfway
+                raise
 
     @contextmanager
     def _attempt(self, purpose: str) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError) as error:  # a full disk, a lock that is never freed
-            warnings.warn(f"could not {purpose} in {self.folder.parent}: {error}", stacklevel=2)
+            warnings.warn(f"could not {purpose} in {self.folder.path}: {error}", stacklevel=2)
 
 
-def _mark_used(path: Path) -> None:
-    now = time.time_ns()  # finer than the clock that the file system uses
-    os.utime(path, ns=(now, now))
+def _paths(stored: Stored) -> list[str]:
+    return [f"{stored.folder}{os.sep}{name}" for name in stored.names]
 
 
-def _discard(error: files.BadFileError) -> None:
-    warnings.warn(f"{error}; it is deleted, and its text will be read again", stacklevel=2)
-    error.path.unlink(missing_ok=True)
+def _delete(paths: Iterable[str]) -> None:
+    """Prompts go first, so that none is left that names a deleted file."""
+    for path in sorted(paths, key=lambda path: not path.endswith(".prompt")):
+        if not os.path.isdir(path) or os.path.islink(path):
+            Path(path).unlink(missing_ok=True)
+
+
+def _discard(error: DamagedFileError) -> None:
+    warnings.warn(
+        f"{error.path} is damaged or half written ({error.cause}); it is deleted, and its text "
+        "will be read again",
+        stacklevel=2,
+    )
+    _delete([str(error.path)])

@@ -1,115 +1,213 @@
-"""All that has been read: both tiers, and the way into and out of a cache."""
+"""All that has been read, in RAM and on disk: finding a prompt's longest prefix, and keeping it."""
 
 import warnings
-from collections import defaultdict
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from .._base.options import Options
+from .._base.files import StrPath
+from .._base.options import REUSE_DEVICE, Affects, Options, parse_bytes
 from .._hf.cache import StreamingCache
+from .._hf.identity import ModelState
 from .._hf.saved import layer_devices
-from .._hf.states import is_stateless, present_state, set_state, state_names
+from .._stream.snapshot import Snapshot, imported
 from . import files
 from .disk import DiskTier
-from .prefix import Checkpoint, Held, Match, matches
-from .ram import RamTier
-from .scope import Scope
+from .folder import Folder
+from .index import Match
+from .prefix import Checkpoint, Prefix, checkpoint_marks
+from .ram import Held, RamTier
+from .scope import Scope, Scopes, serves_as_in_0_2
+
+
+@dataclass(frozen=True)
+class Found:
+    """Where a prompt resumes, and from what."""
+
+    length: int = 0
+    snapshots: dict[int, Snapshot] = field(default_factory=dict)  # by layer, cut to `length`
+    checkpoint: Checkpoint = field(default_factory=dict)  # at `length`. Copy it, never change it
+    shared: int = 0  # the most leading tokens that any kept sequence has in common with the prompt
+    marks: list[int] = field(default_factory=list)  # later lengths at which to take a checkpoint
 
 
 class Library:
-    def __init__(self, model: Any, options: Options, ram: RamTier, disk: DiskTier | None) -> None:
-        self._model, self._options, self.ram, self.disk = model, options, ram, disk
-        self._device = model.device
+    """It serves one model under one set of options, and one thread at a time."""
+
+    def __init__(
+        self,
+        model: Any,
+        options: Options,
+        ram: int | str = "4g",
+        device: int | str = REUSE_DEVICE,
+        folder: StrPath | None = None,
+        disk: int | str = "32g",
+    ) -> None:
+        self._model, self._options, self._device = model, options, model.device
+        self._ram = RamTier(parse_bytes("reuse_ram", ram), parse_bytes("reuse_device", device))
+        limit = parse_bytes("reuse_disk", disk)
+        if folder is not None and (getattr(model, "tp_size", None) or 1) > 1:
+            raise ValueError(
+                "tensor-parallel ranks could resume at unequal lengths; omit reuse_dir"
+            )
+        self._disk = None if folder is None else DiskTier(Folder(folder), limit)
+        self.keeps = bool(self._ram.limit or (self._disk and limit))
+        self._scopes = Scopes(model, options) if self.keeps else None  # a pass over the weights
 
     @property
-    def keeps(self) -> bool:
-        return bool(self.ram.limit or (self.disk and self.disk.limit))
+    def ram_bytes(self) -> int:
+        """With `device_bytes` among them."""
+        return self._ram.catalog.bytes
 
-    def find(self, scope: Scope, tokens: np.ndarray) -> tuple[Match[Held] | None, int]:
-        """The prefix that serves the most of these tokens, and the most that any one shares."""
-        if self._device != self._model.device:  # the model has moved, and streams cannot follow
-            self.ram.clear()
+    @property
+    def device_bytes(self) -> int:
+        return self._ram.catalog.device_bytes
+
+    @property
+    def disk_bytes(self) -> int:
+        """As of the last request."""
+        return self._disk.catalog.bytes if self._disk else 0
+
+    def accepts(self, options: Options) -> bool:
+        """Whether a cache that ran under these options may be kept. One that release 0.2 saved
+        under its defaults is as good as its prompt folders."""
+        made, wanted = (each.affecting(Affects.OUTPUT) for each in (options, self._options))
+        return serves_as_in_0_2(made, wanted)
+
+    def scope(self, state: ModelState, regime: str, token_types: bool = False) -> Scope | None:
+        """None where a request must neither resume nor be kept. `regime` names its rotation."""
+        if self._scopes is None or state.adapters_vary:
+            return None
+        if state.has_dropout:
+            warnings.warn(
+                "prompts are not reused while the model is in train mode, since dropout makes its "
+                "keys random; call model.eval()",
+                stacklevel=2,
+            )
+            return None
+        return self._scopes.of(state, regime, token_types)
+
+    def find(self, scope: Scope, tokens: np.ndarray, stateful: bool = False) -> Found:
+        """The longest prefix of `tokens` that need not be read. `stateful` asks for `marks`."""
+        if self._device != self._model.device:  # the model has moved, and snapshots cannot follow
             self._device = self._model.device
-        found = matches(self.ram.prefixes, scope, tokens)
-        best = found[0] if found and found[0].reach else None
-        shared = max((match.shared for match in found), default=0)
-        if self.disk:
-            stored, also = self.disk.fetch(scope, tokens, best.reach if best else 0, self._load)
-            best, shared = stored or best, max(shared, also)
-        return best, shared
-
-    def fill(self, cache: StreamingCache, match: Match[Held]) -> None:
-        """Makes an empty cache hold the matched tokens."""
-        held, length, devices = match.prefix, match.reach, self._devices()
-        for index, stream in cache.streams.items():
-            stream._take(held.streams[index]._fork(length))
-        for index, state in held.checkpoints.get(length, {}).items():
-            set_state(cache.layers[index], state, length, devices[index])
-        regime = held.scope.conditions["rotary"]
-        cache._history.assume(length, torch.from_numpy(held.tokens), self._model.device, regime)
+            self.release()
+        self._ram.catalog.mend()
+        match = self._ram.catalog.index.find(scope, tokens)
+        reach, shared = (match.reach, match.shared) if match else (0, 0)
+        read = None
+        if self._disk:
+            read, also = self._disk.fetch(scope, tokens, reach, self._read)
+            shared = max(shared, also)
+        found = Found()
+        if read:
+            self._ram.free_device(None, 0)
+            reach, layers, checkpoint = read
+            found = self._loaded(scope, tokens[:reach], layers, checkpoint)
+        else:
+            self._ram.free_device(match.prefix if match else None, reach)
+            if match and reach:
+                found = self._held(match)
+        marks = checkpoint_marks(len(tokens), found.length, shared) if stateful else []
+        return replace(found, shared=shared, marks=marks)
 
     def keep(
-        self, cache: StreamingCache, scope: Scope, checkpoints: dict[int, Checkpoint] | None
+        self,
+        scope: Scope,
+        tokens: np.ndarray,
+        snapshots: Mapping[int, Snapshot],
+        checkpoints: Mapping[int, Checkpoint] | None = None,
     ) -> None:
-        """Adds as much of a cache of one row as its ids determine. `checkpoints` are the earlier
-        ones, or None for a model that needs none."""
-        length = cache._reusable(scope.conditions["rotary"])
+        """Adds a sequence, in place of those that it continues. The snapshots may hold more tokens.
+
+        `checkpoints` are those that this request took, or None for a model that needs none. The
+        sequence is kept up to the last of them.
+        """
+        own, length = None, len(tokens)
         if checkpoints is not None:
-            checkpoints = {stop: state for stop, state in checkpoints.items() if stop <= length}
-            if _is_whole(cache) and 0 < length == cache.get_seq_length():
-                checkpoints[length] = checkpoints.get(length) or checkpoint(cache)
-            length = max(checkpoints, default=0)
-        if not length or (ids := cache._history.tokens(length)) is None:
+            own = {stop: state for stop, state in checkpoints.items() if 0 < stop <= length}
+            length = max(own, default=0)
+        if not length:
             return
-        tokens = ids[0].numpy().astype(np.int32)
-        streams = {index: stream._fork(length) for index, stream in cache.streams.items()}
-        stops = None if checkpoints is None else sorted(checkpoints)
-        held = Held(scope, tokens, stops, streams, checkpoints or {})
-        self.ram.add(held)
-        if self.disk:
-            self.disk.add(held)
+        with _unless_memory_is_short():
+            layers = {index: snapshot.cut(length) for index, snapshot in snapshots.items()}
+            held = self._hold(Prefix(scope, tokens[:length].astype(np.int32), own), layers)
+            if self._disk:
+                self._disk.add(held, layers)
 
     def clear(self) -> None:
-        self.ram.clear()
-        if self.disk:
-            self.disk.clear()
+        """Forgets every prompt, in RAM and on disk. The weights will be read anew too."""
+        self.release()
+        if self._scopes:
+            self._scopes.clear()
+        if self._disk:
+            self._disk.clear()
 
-    def _load(self, stored: files.Stored, stop: int) -> Held:
+    def release(self) -> None:
+        """Frees the memory. The folder stays."""
+        self._ram.clear()
+
+    def _hold(self, prefix: Prefix, snapshots: Mapping[int, Snapshot]) -> Prefix:
+        """Returns the sequence with the earlier checkpoints that it inherits."""
+        if not self._ram.limit:
+            return prefix
+        self._ram.catalog.mend()
+        layers = {index: snapshot.in_ram() for index, snapshot in snapshots.items()}
+        held = Held(prefix.scope, prefix.tokens, prefix.checkpoints, layers)
+        if held.checkpoints is not None:
+            held.checkpoints = self._ram.catalog.index.checkpoints_for(held)
+        self._ram.add(held)
+        return held
+
+    def _held(self, match: Match[Held]) -> Found:
+        layers, holder = match.prefix.layers.items(), match.holder
+        snapshots = {
+            index: layer.cut(match.reach)
+            if isinstance(layer, Snapshot)
+            else layer.restored(self._layer_options[index], match.reach)
+            for index, layer in layers
+        }
+        checkpoint = holder.checkpoints[match.reach] if holder and holder.checkpoints else {}
+        return Found(match.reach, snapshots, checkpoint)
+
+    def _read(self, match: Match[files.Stored]) -> tuple[int, dict[int, Any], Checkpoint | None]:
+        layers = files.read_layers(match.prefix, match.reach, self._layer_options)
+        checkpoint = files.read_checkpoint(match.holder, match.reach) if match.holder else None
+        return match.reach, layers, checkpoint
+
+    def _loaded(
+        self,
+        scope: Scope,
+        tokens: np.ndarray,
+        layers: dict[int, Any],
+        checkpoint: Checkpoint | None,
+    ) -> Found:
+        """Builds what has been read from disk, and holds it for other requests. If this fails, the
+        files are not to blame."""
+        devices, snapshots, length = layer_devices(self._model), {}, len(tokens)
+        for index, (data, pieces) in layers.items():
+            options, device = self._layer_options[index], devices.get(index, self._device)
+            snapshots[index] = imported(data, options, device, pieces=pieces).cut(length)
+        with _unless_memory_is_short():
+            checkpoints = None if checkpoint is None else {length: checkpoint}
+            self._hold(Prefix(scope, tokens.astype(np.int32), checkpoints), snapshots)
+        return Found(length, snapshots, checkpoint or {})
+
+    @cached_property
+    def _layer_options(self) -> dict[int, Options]:
+        """Of the streamed layers. One with the model's own indexer has no selector."""
         streams = StreamingCache(self._model, **asdict(self._options)).streams
-        return files.load(stored, stop, streams, self._devices())
-
-    def _devices(self) -> dict[int, torch.device]:
-        return defaultdict(lambda: self._model.device, layer_devices(self._model))
+        return {index: stream._options for index, stream in streams.items()}
 
 
-def check_reusable(cache: StreamingCache) -> None:
-    """Refuses a kind of layer whose state is not known."""
-    for layer in cache.layers:
-        state_names(layer)
-    if not (cache._attending and cache._holds_all_state):
-        warnings.warn(
-            "this model's prompts cannot be reused: it keeps state outside its cache, or has no "
-            "attention layer; pass reuse_ram=0 and no reuse_dir",
-            stacklevel=3,
-        )
-
-
-def needs_checkpoints(cache: StreamingCache) -> bool:
-    return not all(map(is_stateless, cache.layers))
-
-
-def checkpoint(cache: StreamingCache) -> Checkpoint:
-    layers = enumerate(cache.layers)
-    return {index: present_state(layer) for index, layer in layers if not is_stateless(layer)}
-
-
-def _is_whole(cache: StreamingCache) -> bool:
-    """A pass that is interrupted twice may leave the layers at different tokens."""
+@contextmanager
+def _unless_memory_is_short() -> Iterator[None]:
     try:
-        cache._check_whole()
-    except RuntimeError:
-        return False
-    return True
+        yield
+    except (MemoryError, torch.OutOfMemoryError) as error:  # the answer is worth more
+        warnings.warn(f"this prompt is not kept: {error}; lower reuse_ram", stacklevel=2)

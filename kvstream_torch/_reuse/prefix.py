@@ -1,90 +1,62 @@
-"""A sequence of tokens that has been read, and how far it can serve a new prompt."""
+"""A sequence of tokens that has been read, and where it has checkpoints.
 
-from collections.abc import Collection, Iterable
+Sliding and recurrent layers cannot go back to an earlier token. A checkpoint is a copy of their
+state after some of the tokens, and a model with such layers can resume only at one.
+"""
+
+import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Generic, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from .._hf.states import State, state_bytes
-from .._stream.memory import held_blocks
-from .._stream.stream import KVStream
+from .._hf.states import State
 from .scope import Scope
 
 CHECKPOINT_TOKENS = 4096  # the most between two checkpoints
-_EXTRA_CHECKPOINTS = 6  # those off that grid that a sequence keeps: about its last three turns
+_NEWEST = 6  # checkpoints off that grid that a sequence keeps for itself: about three turns
+_SHARED = 4  # and those that it keeps because other sequences pass through them too
+_TURN_TOKENS = 16  # a chat template may rewrite this many at a prompt's end in the next turn
+_OPENING_TOKENS = 32  # two questions on one document may begin with this many of the same tokens
 
-Checkpoint = dict[int, State]  # by layer: what it holds beside a stream
+Checkpoint = dict[int, State]  # by layer
 
 
 @dataclass(eq=False)
 class Prefix:
     scope: Scope
     tokens: np.ndarray  # int32
-    stops: Collection[int] | None  # lengths that it can go back to; None for any
-
-    def shared(self, scope: Scope, tokens: np.ndarray) -> int:
-        """How many leading tokens are the same. They are compared, never only their hashes."""
-        length = min(len(tokens), len(self.tokens))
-        differs = tokens[:length] != self.tokens[:length]
-        length = int(differs.argmax()) if differs.any() else length
-        return length if length and scope.matches(self.scope) else 0
-
-    def reach(self, shared: int) -> int:
-        """Where a prompt that shares this many tokens would resume."""
-        if self.stops is None:
-            return shared
-        return max((stop for stop in self.stops if stop <= shared), default=0)
-
-    def continues(self, other: "Prefix") -> bool:
-        return self.shared(other.scope, other.tokens) == len(other.tokens)
-
-    def covers(self, other: "Prefix") -> bool:
-        """Whether it serves every prompt as well as `other` does."""
-        return self.continues(other) and set(other.stops or ()) <= set(self.stops or ())
-
-
-@dataclass(eq=False)
-class Held(Prefix):
-    """A prefix in memory. Nothing appends to its streams; requests take forks of them."""
-
-    streams: dict[int, KVStream]
-    checkpoints: dict[int, Checkpoint]  # by length
+    checkpoints: dict[int, Any] | None  # by length. None for a model that needs none
 
     @cached_property
-    def blocks(self) -> dict[object, int]:
-        """Its bytes in RAM and on the device. Prefixes that share memory share keys."""
-        blocks = held_blocks(self.streams.values())
-        blocks.update((id(state), state_bytes(state)) for state in self.checkpoints.values())
-        return blocks | {id(self.tokens): self.tokens.nbytes}
+    def rank(self) -> tuple[int, int]:
+        """Breaks a tie between two sequences, the same way in RAM and on disk."""
+        return len(self.tokens), zlib.crc32(self.tokens.tobytes())
 
 
 AnyPrefix = TypeVar("AnyPrefix", bound=Prefix)
 
 
-@dataclass
-class Match(Generic[AnyPrefix]):
-    prefix: AnyPrefix
-    shared: int
-    reach: int
+def checkpoint_marks(tokens: int, resumed: int, shared: int) -> list[int]:
+    """Where to take checkpoints in a prompt that has `shared` tokens in common with an earlier one.
+    That place is likely the end of a document or a system prompt, where others will part too."""
+    grid = range(CHECKPOINT_TOKENS, tokens + 1, CHECKPOINT_TOKENS)
+    marks = {*grid, shared - _OPENING_TOKENS, tokens - _TURN_TOKENS}
+    return sorted(mark for mark in marks if mark > resumed)
 
 
-def matches(
-    prefixes: Iterable[AnyPrefix], scope: Scope, tokens: np.ndarray
-) -> list[Match[AnyPrefix]]:
-    """The best first; among equals, the one that comes last in `prefixes`."""
-    shares = [(prefix, prefix.shared(scope, tokens)) for prefix in prefixes]
-    found = [Match(prefix, shared, prefix.reach(shared)) for prefix, shared in shares if shared]
-    return sorted(found, key=lambda match: match.reach)[::-1]
-
-
-def thinned(stops: Iterable[int]) -> list[int]:
-    """The newest checkpoints, and enough older ones to keep them 4096 tokens apart."""
-    ordered = sorted(stops)
-    older, newest = ordered[:-_EXTRA_CHECKPOINTS], ordered[-_EXTRA_CHECKPOINTS:]
+def thinned(serves: Mapping[int, int]) -> list[int]:
+    """The checkpoints to keep, given how many sequences each serves: those that serve the most, the
+    newest, and enough others to leave no gap over CHECKPOINT_TOKENS."""
+    ordered = sorted(serves)
+    last_to_serve = {serves[stop]: stop for stop in ordered if serves[stop] > 1}
+    wanted = {last_to_serve[count] for count in sorted(last_to_serve)[-_SHARED:]}
+    wanted.update(ordered[-_NEWEST:])
     kept = [0]
-    for stop, following in zip(older, ordered[1:], strict=False):
-        if following - kept[-1] > CHECKPOINT_TOKENS or stop % CHECKPOINT_TOKENS == 0:
+    for stop, following in zip(ordered, [*ordered[1:], 0], strict=False):
+        bridges = following - kept[-1] > CHECKPOINT_TOKENS or stop % CHECKPOINT_TOKENS == 0
+        if stop in wanted or bridges:
             kept.append(stop)
-    return kept[1:] + newest
+    return kept[1:]

@@ -17,14 +17,14 @@ from transformers import StoppingCriteria
 
 from .._hf.cache import StreamingCache
 from .._hf.feeding import CACHE_KEYWORDS
-from .._hf.identity import Stamp
+from .._hf.identity import ModelState
 from .._hf.rotary import regime, rotating_as
+from .._hf.saved import layer_devices
+from .._hf.states import is_stateless, present_state, set_state, state_names
 from .call import PromptCall
-from .library import Library, checkpoint, needs_checkpoints
+from .library import Library
 from .prefix import CHECKPOINT_TOKENS, Checkpoint
-from .scope import Scope, Scopes
-
-_TURN_TOKENS = 16  # a chat template may rewrite this many at a prompt's end in the next turn
+from .scope import Scope
 
 
 @dataclass
@@ -41,12 +41,12 @@ class Reader(StoppingCriteria):
     """It is a stopping criterion only so as to be called between steps; it never stops one."""
 
     def __init__(
-        self, model: Any, library: Library, scopes: Scopes, request: Request, chunk: int, given: int
+        self, model: Any, library: Library, request: Request, chunk: int, given: int
     ) -> None:
         """`given` is the length of the caller's prompt; an assistant's draft follows it. With a
         `chunk` of 0 the prompt is left in one piece."""
         assert request.cache is not None
-        self._model, self._library, self._scopes = model, library, scopes
+        self._model, self._library = model, library
         self._request, self._cache = request, request.cache
         self._chunk, self._given = chunk, given
         self._answering = False
@@ -65,7 +65,7 @@ class Reader(StoppingCriteria):
         if not kwargs or all(kwargs.get(name) is not self._cache for name in CACHE_KEYWORDS):
             return None
         self._hook.remove()
-        call, stamp = PromptCall(kwargs), Stamp(model)
+        call, stamp = PromptCall(kwargs), ModelState(model)
         self._request.prompt_tokens = self._given or call.length
         splits = self._chunk and call.can_split and not stamp.adapters_vary
         if not splits or self._cache.get_seq_length():  # prefix tuning fills it first
@@ -77,8 +77,10 @@ class Reader(StoppingCriteria):
         tokens = call.tokens()
         rows = call.rows if tokens is None else 1
         stops = set(range(self._chunk, last + 1, self._chunk))
-        if tokens is not None and self._library.keeps:
-            scope = self._scopes.of(stamp, regime(model, call.length), call.has_token_types)
+        rotation = regime(model, call.length)
+        if tokens is not None and (
+            scope := self._library.scope(stamp, rotation, call.has_token_types)
+        ):
             marks = self._resume(scope, stamp, tokens[:last])
         else:
             marks = set()
@@ -116,25 +118,28 @@ class Reader(StoppingCriteria):
         scope, self._scope = self._scope, None
         try:
             if scope:
-                self._library.keep(self._cache, scope, self._checkpoints)
+                keep_cache(self._library, self._cache, scope, self._checkpoints)
         except (MemoryError, torch.OutOfMemoryError) as error:  # the answer is worth more
             warnings.warn(f"this prompt is not kept: {error}; lower reuse_ram", stacklevel=2)
 
-    def _resume(self, scope: Scope, stamp: Stamp, tokens: np.ndarray) -> set[int]:
+    def _resume(self, scope: Scope, stamp: ModelState, tokens: np.ndarray) -> set[int]:
         """Fills the cache. Returns the lengths at which to take checkpoints."""
-        stateful = needs_checkpoints(self._cache)
-        match, shared = self._library.find(scope, tokens)
-        if match:
-            self._library.fill(self._cache, match)
-            self._cache._origin.mark(stamp)
-            self._request.reused = match.reach
+        cache, stateful, model = self._cache, needs_checkpoints(self._cache), self._model
+        found = self._library.find(scope, tokens, stateful)
+        if length := found.length:
+            devices = layer_devices(model)
+            for index, stream in cache.streams.items():
+                stream._hold([found.snapshots[index]])
+            for index, state in found.checkpoint.items():
+                set_state(cache.layers[index], state, length, devices.get(index, model.device))
+            ids = torch.from_numpy(tokens)
+            cache._history.assume(length, ids, model.device, scope.conditions["rotary"])
+            cache._origin.mark(stamp)
+            self._request.reused = length
         self._scope = scope
-        if not stateful:
-            return set()
-        self._checkpoints = {match.reach: match.prefix.checkpoints[match.reach]} if match else {}
-        # Where this prompt leaves an earlier one, such as a document's end, others will too.
-        grid = range(CHECKPOINT_TOKENS, len(tokens) + 1, CHECKPOINT_TOKENS)
-        return {*grid, shared, len(tokens) - _TURN_TOKENS}
+        if stateful:
+            self._checkpoints = {length: found.checkpoint} if length else {}
+        return set(found.marks)
 
     def _take_checkpoint(self) -> None:
         assert self._checkpoints is not None
@@ -143,3 +148,45 @@ class Reader(StoppingCriteria):
     def _report(self, done: int) -> None:
         if self._request.on_chunk:
             self._request.on_chunk(done, self._request.prompt_tokens)
+
+
+def keep_cache(
+    library: Library, cache: StreamingCache, scope: Scope, checkpoints: dict[int, Checkpoint] | None
+) -> None:
+    """Adds as much of a cache of one row as its ids determine."""
+    length = cache._reusable(scope.conditions["rotary"])
+    if checkpoints is not None and _is_whole(cache) and 0 < length == cache.get_seq_length():
+        checkpoints[length] = checkpoints.get(length) or checkpoint(cache)
+    if length and (ids := cache._history.tokens(length)) is not None:
+        snapshots = {index: stream._snapshots()[0] for index, stream in cache.streams.items()}
+        library.keep(scope, ids[0].numpy(), snapshots, checkpoints)
+
+
+def check_reusable(cache: StreamingCache) -> None:
+    """Refuses a kind of layer whose state is not known."""
+    for layer in cache.layers:
+        state_names(layer)
+    if not (cache._attending and cache._holds_all_state):
+        warnings.warn(
+            "this model's prompts cannot be reused: it keeps state outside its cache, or has no "
+            "attention layer; pass reuse_ram=0 and no reuse_dir",
+            stacklevel=3,
+        )
+
+
+def needs_checkpoints(cache: StreamingCache) -> bool:
+    return not all(map(is_stateless, cache.layers))
+
+
+def checkpoint(cache: StreamingCache) -> Checkpoint:
+    layers = enumerate(cache.layers)
+    return {index: present_state(layer) for index, layer in layers if not is_stateless(layer)}
+
+
+def _is_whole(cache: StreamingCache) -> bool:
+    """A pass that is interrupted twice may leave the layers at different tokens."""
+    try:
+        cache._check_whole()
+    except RuntimeError:
+        return False
+    return True

@@ -10,19 +10,16 @@ from typing import Any, Self
 from transformers import StoppingCriteriaList
 
 from .._base.files import StrPath
-from .._base.options import Options, parse_bytes, parse_size
+from .._base.options import REUSE_DEVICE, Options, parse_size
 from .._hf.cache import StreamingCache
 from .._hf.chunking import why_not_in_chunks
 from .._hf.feeding import cache_keyword, default_chunk
-from .._hf.identity import Stamp, unwrapped
+from .._hf.identity import ModelState, unwrapped
 from .._hf.rotary import regime
 from .._stream.stats import Stats
-from .disk import DiskTier
 from .generate import Generate, prompt_length, setting, with_a_cache
-from .library import Library, check_reusable, needs_checkpoints
-from .ram import RamTier
-from .request import Reader, Request
-from .scope import Scopes
+from .library import Library
+from .request import Reader, Request, check_reusable, keep_cache, needs_checkpoints
 
 
 @dataclass(frozen=True)
@@ -40,6 +37,7 @@ def enable(
     model: Any,
     *,
     reuse_ram: int | str = "4g",
+    reuse_device: int | str = REUSE_DEVICE,
     reuse_dir: StrPath | None = None,
     reuse_disk: int | str = "32g",
     chunk: int | str | None = None,
@@ -51,7 +49,6 @@ def enable(
     Finished prompts stay in RAM within `reuse_ram` bytes, and in the folder `reuse_dir` within
     `reuse_disk`; the least recently used go first. See docs/reuse.md.
     """
-    ram, limit = RamTier(parse_bytes("reuse_ram", reuse_ram)), parse_bytes("reuse_disk", reuse_disk)
     size = None if chunk is None else parse_size("chunk", chunk)
     model = unwrapped(model)
     if not hasattr(model, "generate"):
@@ -60,15 +57,13 @@ def enable(
         raise ValueError(
             "this model is already enabled; call model.generate.switch.disable() first"
         )
-    if reuse_dir is not None and (getattr(model, "tp_size", None) or 1) > 1:
-        raise ValueError("tensor-parallel ranks could resume at unequal lengths; omit reuse_dir")
     trial = StreamingCache(model, **options)  # refuses a model or an option now, not in a request
+    library = Library(model, trial._options, reuse_ram, reuse_device, reuse_dir, reuse_disk)
     if reason := why_not_in_chunks(model):
         warnings.warn(f"every prompt will be read afresh and in one call: {reason}", stacklevel=2)
-    elif ram.limit or reuse_dir is not None:
+    elif library.keeps:
         check_reusable(trial)
-    disk = None if reuse_dir is None else DiskTier(reuse_dir, limit)
-    return Switch(model, trial._options, Library(model, trial._options, ram, disk), size)
+    return Switch(model, trial._options, library, size)
 
 
 class Switch:
@@ -77,31 +72,26 @@ class Switch:
     def __init__(self, model: Any, options: Options, library: Library, chunk: int | None) -> None:
         self._model, self._options, self._library, self._chunk = model, options, library, chunk
         self._splits = why_not_in_chunks(model) is None
-        self._scopes = Scopes(model, options)
-        if library.keeps:
-            self._scopes.identity(Stamp(model))  # the one pass over the weights
         self._lock = threading.RLock()  # requests take turns
         self._asked = threading.local()
         self._totals = ReuseStats()
         self._generate = model.generate = Generate(self, model)
 
     def stats(self) -> ReuseStats:
-        disk = self._library.disk
         return replace(
-            self._totals, ram_bytes=self._library.ram.bytes, disk_bytes=disk.bytes if disk else 0
+            self._totals, ram_bytes=self._library.ram_bytes, disk_bytes=self._library.disk_bytes
         )
 
     def clear(self) -> None:
         """Forgets every prompt, in RAM and in `reuse_dir`. The weights will be read anew too."""
         with self._lock:
-            self._scopes.clear()
             self._library.clear()
 
     def disable(self) -> None:
         """Gives the model its own `generate` back, and frees the RAM. The folder stays."""
         with self._lock:
             self._generate.remove()
-            self._library.ram.clear()
+            self._library.release()
 
     def __enter__(self) -> Self:
         return self
@@ -130,16 +120,17 @@ class Switch:
 
     def remember(self, cache: StreamingCache) -> None:
         """Keeps what a cache of this model holds, such as a loaded one, for later requests."""
-        self._check_options(cache)
+        if not self._library.accepts(cache._options):
+            self._check_options(cache)
         padded = any(stream._padded for stream in cache.streams.values())
         if cache.tokens is None or len(cache.tokens) != 1 or padded:
             raise ValueError("only a cache of one unpadded sequence of known tokens can be reused")
         with self._lock:
-            stamp = Stamp(self._model)
+            stamp = ModelState(self._model)
             if not cache._origin.is_at(stamp):
                 raise ValueError("another model or adapter filled this cache; prefill it again")
-            scope = self._scopes.of(stamp, regime(self._model, cache.tokens.shape[1]))
-            self._library.keep(cache, scope, {} if needs_checkpoints(cache) else None)
+            if scope := self._library.scope(stamp, regime(self._model, cache.tokens.shape[1])):
+                keep_cache(self._library, cache, scope, {} if needs_checkpoints(cache) else None)
 
     def _check_options(self, cache: StreamingCache) -> None:
         if cache._options != self._options:
@@ -158,9 +149,7 @@ class Switch:
             else:
                 request.cache.reset()
             request.prompt_tokens = request.reused = 0
-            reader = Reader(
-                self._model, self._library, self._scopes, request, chunk, prompt_length(kwargs)
-            )
+            reader = Reader(self._model, self._library, request, chunk, prompt_length(kwargs))
             criteria = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), reader])
             kwargs |= {cache_keyword(self._model): request.cache, "stopping_criteria": criteria}
             try:

@@ -1,1 +1,1 @@
-"""The archive, and what goes into it."""
+"""The file formats. They hold plain tensors, and import nothing of the core."""

@@ -8,7 +8,7 @@ import json
 import math
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from .._base.files import StrPath, atomic_write, expanded
 
 CACHE, STREAM = "kvstream-torch cache", "kvstream-torch stream"  # the kinds of file
 _LOADERS = {CACHE: "StreamingCache.load", STREAM: "KVStream.load"}
-_VERSION = 2
+_VERSION = 3
 _DTYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -35,30 +35,32 @@ _DTYPE_NAMES = {
 
 
 @dataclass
-class Entry:
+class TensorParts:
+    """A tensor to be written, which need not be in one piece."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
     pieces: Iterable[Tensor]  # in order, along the first dimension
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Entry":
+    def of(cls, tensor: Tensor) -> "TensorParts":
         return cls(tensor.dtype, tuple(tensor.shape), [tensor])
 
 
 def write_archive(
     path: StrPath,
-    entries: dict[str, Entry],
+    tensors: dict[str, TensorParts],
     description: dict[str, Any],
     private: bool = False,
     kind: str = CACHE,
 ) -> None:
     """A `private` file can be read by its owner alone."""
     # The widest types go first, so that every tensor is aligned.
-    ordered = sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize)
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
     metadata = {"kind": kind, "version": str(_VERSION), "description": json.dumps(description)}
     header: dict[str, Any] = {"__metadata__": metadata}
     end = 0
-    for name, entry in [*ordered, ("checksum", Entry(torch.uint8, (4,), []))]:
+    for name, entry in [*ordered, ("checksum", TensorParts(torch.uint8, (4,), []))]:
         start, end = end, end + math.prod(entry.shape) * entry.dtype.itemsize
         dtype = _DTYPE_NAMES[entry.dtype]
         header[name] = {"dtype": dtype, "shape": entry.shape, "data_offsets": [start, end]}
@@ -76,8 +78,18 @@ def write_archive(
         file.write(checksum.to_bytes(4, "little"))
 
 
-class DamagedError(ValueError):
-    """The contents make no sense; `open_archive` adds the path and the remedy."""
+class ParseError(ValueError):
+    """The contents make no sense; `parsing` adds the path and the remedy."""
+
+
+class DamagedFileError(ValueError):
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(path, cause)
+        self.path, self.cause = path, cause
+
+    def __str__(self) -> str:
+        what = f"{self.path} is damaged, cut short or not a saved cache"
+        return f"{what} ({self.cause}); prefill and save again"
 
 
 class Archive:
@@ -86,52 +98,66 @@ class Archive:
         self.version = int(file.metadata()["version"])
         self.description = json.loads(file.metadata()["description"])
 
-    def sliced(self, name: str, dtype: torch.dtype, *shape: int | None) -> Any:
-        """The tensor, still on disk. It must have this dtype and shape; None is any size."""
+    def tensor(self, name: str, dtype: torch.dtype, *shape: int | None) -> Tensor:
+        """A view of the mapped file, which outlives the archive. It must have this dtype and
+        shape; None is any size."""
         found = self.file.get_slice(name)
         sizes = found.get_shape()
         fits = len(sizes) == len(shape) and all(map(lambda a, b: b in (None, a), sizes, shape))
         if not fits or found.get_dtype() != _DTYPE_NAMES[dtype]:
-            raise DamagedError(f"{name} has the wrong shape or dtype")
-        return found
-
-    def tensor(self, name: str, dtype: torch.dtype, *shape: int | None) -> Tensor:
-        self.sliced(name, dtype, *shape)
+            raise ParseError(f"{name} has the wrong shape or dtype")
         return self.file.get_tensor(name)
 
 
 @contextmanager
 def open_archive(path: StrPath, verify: bool = True, kind: str = CACHE) -> Iterator[Archive]:
-    """Anything odd that the body meets in the file becomes one clear ValueError."""
+    """For a body that is all `parsing`. Whatever is built from the contents belongs after it."""
+    with opened(path, verify, kind) as archive, parsing(path):
+        yield archive
+
+
+@contextmanager
+def opened(path: StrPath, verify: bool = True, kind: str = CACHE) -> Iterator[Archive]:
     if not (path := expanded(path)).is_file():
         raise FileNotFoundError(f"there is no saved cache at {path}; check the path")
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            if (found := metadata.get("kind")) not in _LOADERS:
-                raise ValueError(f"{path} is not a saved kvstream cache; make one with cache.save")
-            if found != kind:
-                raise ValueError(f"{path} holds a {found}; open it with {_LOADERS[found]}")
-            if (version := metadata["version"]) not in map(str, range(1, _VERSION + 1)):
-                raise ValueError(
-                    f"{path} has format version {version}, and this release reads up to version "
-                    f"{_VERSION}; upgrade to a newer kvstream-torch"
-                )
+    path.open("rb").close()  # safetensors would report any failure to open as a missing file
+    with ExitStack() as stack:
+        with parsing(path):
+            file = stack.enter_context(safe_open(path, "pt"))
+            _check_kind(path, file.metadata() or {}, kind)
             if verify:
                 _verify(path)
-            yield Archive(file)
+            archive = Archive(file)
+        yield archive
+
+
+def _check_kind(path: Path, metadata: dict[str, str], kind: str) -> None:
+    if (found := metadata.get("kind")) not in _LOADERS:
+        raise ValueError(f"{path} is not a saved kvstream cache; make one with cache.save")
+    if found != kind:
+        raise ValueError(f"{path} holds a {found}; open it with {_LOADERS[found]}")
+    if (version := metadata["version"]) not in map(str, range(1, _VERSION + 1)):
+        raise ValueError(
+            f"{path} has format version {version}, and this release reads up to version "
+            f"{_VERSION}; upgrade to a newer kvstream-torch"
+        )
+
+
+@contextmanager
+def parsing(path: StrPath) -> Iterator[None]:
+    """Anything odd that the body meets in a file's contents becomes one clear error."""
+    try:
+        yield
     except (
         SafetensorError,
-        DamagedError,
+        ParseError,
         json.JSONDecodeError,
         LookupError,
         TypeError,
         AttributeError,
         RecursionError,
     ) as error:
-        raise ValueError(
-            f"{path} is damaged, cut short or not a saved cache ({error}); prefill and save again"
-        ) from None
+        raise DamagedFileError(expanded(path), error) from None
 
 
 def _verify(path: Path) -> None:
@@ -140,4 +166,4 @@ def _verify(path: Path) -> None:
         while left > 0 and (block := file.read(min(left, 2**22))):
             checksum, left = zlib.crc32(block, checksum), left - len(block)
         if file.read() != checksum.to_bytes(4, "little"):
-            raise DamagedError("its checksum does not match")
+            raise ParseError("its checksum does not match")

@@ -4,36 +4,29 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from .._base.options import Options
-from .archive import Archive
+from .._base.options import Affects, Options
+from .archive import Archive, ParseError
 
-_FIXED = ("format", "page")  # these made the stored bytes
-_VERSION_1 = {"prefill": "dense", "threshold": 0, "scan": "full"}  # what its writer always did
-_SAVED = (
-    *_FIXED,
-    "budget",
-    "selector",
-    "stickiness",
-    "resident",
-    "evict",
-    "half_life",
-    *_VERSION_1,
-)
+# How releases ran that did not have these options yet: 0.1 had none of them, and 0.2 no `tail`.
+UNRECORDED = {"prefill": "dense", "threshold": 0, "scan": "full", "tail": "drop"}
 
 
 def describe_options(options: Options) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in _SAVED}
+    return options.affecting(~Affects.KERNELS)
 
 
 def merged_options(archive: Archive, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The saved options, under those that the caller gives."""
-    recorded = archive.description["options"] | (_VERSION_1 if archive.version == 1 else {})
-    saved = {name: recorded[name] for name in _SAVED}
-    wanted = Options.parse(**saved | dict(given))
-    for name in _FIXED:
-        if getattr(wanted, name) != saved[name]:
+    """The options that the file was made under, except where the caller gives others."""
+    recorded = UNRECORDED | archive.description["options"]
+    try:
+        saved = Options.parse(**{name: recorded[name] for name in describe_options(Options())})
+    except ValueError as error:
+        raise ParseError(str(error)) from None
+    wanted = Options.parse(**asdict(saved) | dict(given))
+    for name, value in saved.affecting(Affects.BYTES).items():
+        if getattr(wanted, name) != value:
             raise ValueError(
-                f"the cache was saved with {name}={saved[name]}, which cannot change; leave "
+                f"the cache was saved with {name}={value}, which cannot change; leave "
                 f"{name} out, or prefill again"
             )
     return asdict(wanted)

@@ -1,37 +1,40 @@
-"""A file that holds one stream."""
+"""The file of `KVStream.save`."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
-
-import torch
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from .._base.files import StrPath
-from .archive import STREAM, Entry, open_archive, write_archive
+from .._base.options import Options
+from .archive import STREAM, ParseError, open_archive, write_archive
+from .layers import SequenceData, Tensors, read_layer, write_layer
 from .options import describe_options, merged_options
-from .snapshot import restore, snapshot
-
-if TYPE_CHECKING:
-    from .._stream.stream import KVStream
-
-_Stream = TypeVar("_Stream", bound="KVStream")
 
 
-def save_stream(stream: "KVStream", path: StrPath) -> None:
-    entries: dict[str, Entry] = {}
+class SavedStream(NamedTuple):
+    kv_heads: int
+    head_dim: int
+    options: Options
+    rows: Sequence[SequenceData]  # none for an unused stream
+    real: Any  # bool [rows, positions], False for padding
+
+
+def write_stream(path: StrPath, stream: SavedStream) -> None:
+    tensors: Tensors = {}
     description = {
-        "kv_heads": stream._kv_heads,
-        "head_dim": stream._head_dim,
-        "options": describe_options(stream._options),
-        "stream": snapshot(stream, "stream", entries),
+        "kv_heads": stream.kv_heads,
+        "head_dim": stream.head_dim,
+        "options": describe_options(stream.options),
+        "stream": write_layer(stream.rows, stream.real, "stream", tensors),
     }
-    write_archive(path, entries, description, kind=STREAM)
+    write_archive(path, tensors, description, kind=STREAM)
 
 
-def load_stream(
-    kind: type[_Stream], path: StrPath, device: torch.device, options: Mapping[str, Any]
-) -> _Stream:
+def read_stream(path: StrPath, given: Mapping[str, Any]) -> SavedStream:
+    """The options that are `given` replace the saved ones."""
     with open_archive(path, kind=STREAM) as archive:
-        saved = archive.description
-        stream = kind(saved["kv_heads"], saved["head_dim"], **merged_options(archive, options))
-        restore(stream, archive, "stream", saved["stream"], device)
-    return stream
+        saved, options = archive.description, Options(**merged_options(archive, given))
+        shape = saved["kv_heads"], saved["head_dim"]
+        if any(type(size) is not int or size < 1 for size in shape):
+            raise ParseError("its head sizes are impossible")
+        rows, real = read_layer(archive, "stream", saved["stream"], options)
+    return SavedStream(*shape, options, rows, real)

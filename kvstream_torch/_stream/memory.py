@@ -1,6 +1,4 @@
-"""The bytes that streams hold, and those that a layer would hold. Both are (host, device)."""
-
-from collections.abc import Iterable
+"""The bytes that a layer would hold, in RAM and on the device."""
 
 import torch
 
@@ -10,18 +8,6 @@ from ..kernels.layout import round_up, sealed_groups
 from .equal_rows import EqualRows
 from .layer import LayerShape
 from .store import GROWTH
-from .stream import KVStream
-
-
-def held_blocks(streams: Iterable[KVStream]) -> dict[object, int]:
-    """Host and device bytes together, by what owns them. Streams that share memory share keys."""
-    blocks: dict[object, int] = {}
-    for rows in filter(None, (stream._rows for stream in streams)):
-        store = rows.layer.store
-        size = store.arena.host_bytes + store.arena.device_bytes
-        blocks |= dict.fromkeys(set().union(*store.groups), size)
-        blocks[rows] = rows.layer.own_bytes() + rows.own_bytes()
-    return blocks
 
 
 def planned_bytes(

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .._base.options import Options
 from .._base.tensors import synchronize, working_on
+from .._saving.layers import Piece, SequenceData
 from ..kernels.layout import GROUP, Layout, sealed_groups
-from .arena import Group, runs
+from .arena import Group, runs, shared_prefix
 from .backends import kernels_for
 from .journal import Journal
 from .selector import bits_between
@@ -70,7 +71,7 @@ class Snapshot:
             own |= dict.fromkeys(self.groups, (arena.host_bytes, arena.device_bytes))
         return own
 
-    def pieces(self, start: int = 0, stop: int | None = None) -> list[tuple[Tensor, Tensor]]:
+    def pieces(self, start: int = 0, stop: int | None = None) -> list[Piece]:
         """Views of these groups' pages [n, H, group_pages, page_bytes] and of the headers that
         decode them [n, H, header_bytes]. This waits for the device."""
         synchronize(self.device)
@@ -79,27 +80,47 @@ class Snapshot:
             for chunk, span in runs(self.groups[start:stop])
         ]
 
+    def exported(self, start: int = 0) -> SequenceData:
+        """Views of all that it holds, but for the groups before `start`. This waits too."""
+        state = self.cells, self.raw_from, self.window, self.history, self.forecast
+        return SequenceData(self.layout, *state, self.pieces(start))
+
     def _tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
+def exported_rows(rows: Sequence[Snapshot]) -> list[SequenceData]:
+    """Each row leaves out the leading groups that it shares with an earlier one."""
+    exported = []
+    for number, row in enumerate(rows):
+        counts = [shared_prefix(row.groups, earlier.groups) for earlier in rows[:number]] or [0]
+        shared = max(counts)
+        exported.append(replace(row.exported(shared), shares=(counts.index(shared), shared)))
+    return exported
+
+
+def imported_rows(
+    rows: Sequence[SequenceData], options: Options, device: torch.device
+) -> list[Snapshot]:
+    snapshots: list[Snapshot] = []
+    for row in rows:
+        source, count = row.shares
+        shared = snapshots[source].groups[:count] if count else ()
+        snapshots.append(imported(row, options, device, shared))
+    return snapshots
+
+
 def imported(
+    data: SequenceData,
     options: Options,
-    head_dim: int,
     device: torch.device,
-    *,
-    cells: int,
-    raw_from: int,
-    window: Tensor,
-    history: Tensor,
-    forecast: Tensor | None,
-    shared: Sequence[Group],
-    pieces: Iterable[tuple[Tensor, Tensor]],
-    latent: int = 0,
+    shared: Sequence[Group] = (),
+    pieces: Iterable[Piece] | None = None,
 ) -> Snapshot:
-    """The reverse of `Snapshot.pieces`. The `shared` groups come first, and the sketch is rebuilt.
-    The caller has checked the shapes, and `pieces` must hold all the other sealed groups."""
-    layout, count = options.layout(head_dim, latent), sealed_groups(cells) - len(shared)
+    """The reverse of `Snapshot.exported`, with the sketch rebuilt. Its groups are the `shared` ones
+    and then as many as it needs from `pieces`, by default the data's own."""
+    layout, cells, window = data.layout, data.cells, data.window
+    count = sealed_groups(cells) - len(shared)
     device = torch.empty(0, device=device).device  # with its index
     with working_on(device):
         kernels = kernels_for(options, layout, device)
@@ -108,14 +129,14 @@ def imported(
         store.provide({0: cells - len(shared) * GROUP})
         synchronize(device)  # a kernel may still be reading these groups' earlier contents
         done = 0
-        for pages, headers in pieces:
+        for pages, headers in data.pieces if pieces is None else pieces:
             first = 0
             for chunk, span in runs(store.groups[0][done : done + len(pages)]):
                 part = slice(first, first := first + span.stop - span.start)
                 chunk.pages[span] = pages[part]
                 chunk.digests[span, :, : layout.header_bytes] = headers[part]
             done += len(pages)
-        if done != count:
+        if done < count:
             raise ValueError(f"{cells} cells need {count} more groups, and {done} were given")
         if count:
             store.kernels.sketch(store, 0, 0, count)
@@ -123,7 +144,7 @@ def imported(
         addresses = addresses_of(groups) if groups else store.table[0]
         pages_held = len(groups) * layout.group_pages
         # Copies, so that nothing keeps a file mapped.
-        history = history[..., :pages_held].clone()
-        forecast = None if forecast is None else forecast[:, :pages_held].clone()
+        history = data.history[..., :pages_held].clone()
+        forecast = None if data.forecast is None else data.forecast[:, :pages_held].clone()
         state = groups, addresses, window.clone(), history, forecast
-    return Snapshot(layout, device, cells, raw_from, *state)
+    return Snapshot(layout, device, cells, data.raw_from, *state)

@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from .._base.files import StrPath
 from .._base.options import Options, parse_number, parse_size
 from .._base.tensors import plain, working_on
-from .._saving.stream_file import load_stream, save_stream
+from .._saving.stream_file import SavedStream, read_stream, write_stream
 from ..kernels.buffers import Query
 from . import checks
 from .equal_rows import EqualRows
@@ -23,7 +23,7 @@ from .journal import Journal
 from .layer import Attention, LayerShape
 from .operators import Ticket
 from .prefill.ending import announced_length
-from .snapshot import Snapshot
+from .snapshot import Snapshot, exported_rows, imported_rows
 from .stats import Stats
 
 _MAX_HEAD_DIM = 512  # and the widest latent, whose keys have some channels more
@@ -200,7 +200,8 @@ class KVStream(torch.nn.Module):
     @torch.compiler.disable
     def save(self, path: StrPath) -> None:
         """Writes a safetensors file, atomically and without copying the store."""
-        save_stream(self, path)
+        shape, rows = (self._kv_heads, self._head_dim), exported_rows(self._snapshots())
+        write_stream(path, SavedStream(*shape, self._options, rows, self._real()))
 
     @classmethod
     def load(
@@ -210,7 +211,10 @@ class KVStream(torch.nn.Module):
 
         Options default to the saved ones, of which `format` and `page` cannot change.
         """
-        return load_stream(cls, path, torch.empty(0, device=device).device, options)
+        place, saved = torch.empty(0, device=device).device, read_stream(path, options)
+        stream = cls(saved.kv_heads, saved.head_dim, **asdict(saved.options))
+        stream._hold(imported_rows(saved.rows, saved.options, place), saved.real)
+        return stream
 
     @torch.compiler.disable
     def stats(self) -> Stats:
@@ -349,25 +353,6 @@ class KVStream(torch.nn.Module):
         caller to say so, and does not wait for the device."""
         if self._rows:
             self._rows.replayed(length)
-
-    def _fork(self, length: int | None = None) -> Self:
-        """A copy that is cheap to keep: it shares the sealed pages, and has an empty pool, zero
-        counters and no spare room. It holds the first `length` positions, by default all."""
-        fork = self._with_rows(lambda rows: None, {})
-        real = self._real()[:, :length]
-        fork._hold(
-            [s.cut(n) for s, n in zip(self._snapshots(), real.sum(1).tolist(), strict=True)], real
-        )
-        return fork
-
-    def _take(self, other: "KVStream") -> None:
-        """Drops what this stream holds, and takes what another with the same options holds, which
-        leaves that one empty. Select hooks stay where they are."""
-        rows, shape = other._rows, (other._kv_heads, other._head_dim, other._latent)
-        other.reset()
-        self._adopt(None, self._reserved)
-        self._adopt_shape(*shape)
-        self._adopt(rows, self._reserved)
 
     def _check(self) -> None:
         """Raises AssertionError if the parts of the stream disagree."""

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from kvstream_torch import StreamingCache
-from kvstream_torch._hf.identity import Stamp, difference
+from kvstream_torch._hf.identity import ModelState, difference
 from kvstream_torch._hf.weights import digest
 from tests.hf.models import build, logits, prompt
 
@@ -68,7 +68,7 @@ def test_the_same_model_loaded_again_is_the_same(tmp_path, offloaded):
 
 
 def test_another_release_may_rename_and_add():
-    ours = Stamp(model := build("llama")).identity(model)
+    ours = ModelState(model := build("llama")).identity(model)
     theirs = copy.deepcopy(ours) | dict.fromkeys(["release", "names", "named_weights", "modules"])
     theirs["config"]["a_setting_since_dropped"] = 1
     assert difference(theirs, ours) is None

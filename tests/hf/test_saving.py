@@ -30,7 +30,7 @@ def sealed(body):
 
 def test_the_file_is_safetensors_with_a_version_and_a_model(saved):
     with safe_open(saved, "pt") as file:
-        assert file.metadata()["version"] == "2"
+        assert file.metadata()["version"] == "3"
         assert json.loads(file.metadata()["description"])["model"]["type"] == "llama"
 
 
@@ -89,7 +89,7 @@ def test_the_format_cannot_change(saved):
         (lambda data: data[:-100], "cut short"),
         (lambda data: b"", "cut short"),
         (lambda data: data[:-999] + bytes([data[-999] ^ 1]) + data[-998:], "checksum"),
-        (lambda data: data.replace(b'"version": "2"', b'"version": "3"'), "newer"),
+        (lambda data: data.replace(b'"version": "3"', b'"version": "4"'), "newer"),
     ],
 )
 def test_a_damaged_or_newer_file_is_refused(saved, damage, message):

@@ -55,8 +55,8 @@ def test_sliding_and_recurrent_layers_resume_at_checkpoints(
         turn = ask(model, torch.cat([document, prompt(40)], 1))[0]
         assert reused(model, joined(turn, prompt(5))) == turn.shape[1] - 1
         assert reused(model, joined(turn[:, :188], prompt(9))) == 189 - 16  # a rewritten answer
-        assert reused(model, joined(document, prompt(30))) == 128
-        assert reused(model, joined(document, prompt(30))) == 150  # where they parted before
+        assert reused(model, joined(document[:, :120], prompt(30))) == 64
+        assert reused(model, joined(document[:, :115], prompt(30))) == 88  # near where they parted
 
 
 def test_layers_that_cannot_continue_read_each_prompt_whole():
@@ -74,7 +74,7 @@ def test_a_long_answer_has_checkpoints_too(close_checkpoints):
 
 
 def test_thinning_keeps_checkpoints_close_and_few():
-    kept = prefix.thinned(range(100, 20_001, 100))
+    kept = prefix.thinned(dict.fromkeys(range(100, 20_001, 100), 1))
     assert max(b - a for a, b in zip([0, *kept], kept, strict=False)) <= 4096
     assert len(kept) <= 11
     assert kept[-1] == 20_000

@@ -64,8 +64,11 @@ def test_other_ways_of_decoding_resume(family, options):
 
     try:
         expected = answer()
-    except ValueError as error:
-        pytest.skip(f"transformers refuses it: {error}")
+    except ValueError as error:  # older releases cannot take a draft back from a recurrent layer
+        drafts = options.keys() & {"prompt_lookup_num_tokens", "assistant_model"}
+        if family == "qwen3_5_text" and drafts and "stateful" in str(error):
+            pytest.skip(f"transformers refuses it: {error}")
+        raise
     with enable(model, chunk=32, **EXACT) as switch:
         assert torch.equal(answer(), expected)
         assert torch.equal(answer(), expected)

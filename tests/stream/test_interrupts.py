@@ -14,7 +14,7 @@ from kvstream_torch._stream.stream import together
 from tests.helpers import SPARSE, part, random_qkv, same_bits
 
 PACKAGE = Path(kvstream_torch.__file__).parent
-WATCHED = tuple(str(PACKAGE / name) for name in ("_stream/", "_saving/snapshot.py"))
+WATCHED = tuple(str(PACKAGE / name) for name in ("_stream/", "_saving/layers.py"))
 QKV = random_qkv(600, batch=2, heads=1, dim=16)
 REAL = torch.arange(600) >= torch.tensor([[0], [64]])
 LENGTH = 463  # both rows are one cell short of a seal
