@@ -1,6 +1,7 @@
 """Finished prompts in memory, sharing their pages."""
 
 import warnings
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -24,12 +25,16 @@ class RamTier:
     def __init__(self, limit: int, device_limit: int) -> None:
         self.limit, self.device_limit = limit, device_limit
         self.catalog: Catalog[Held] = Catalog()  # the least recently used first
+        # In that order too, those that are not offloaded. One leaves when the catalog drops it.
+        self._on_device: weakref.WeakKeyDictionary[Held, None] = weakref.WeakKeyDictionary()
 
     def add(self, new: Held) -> None:
         """A new sequence holds all that its request reused, so only adding counts as a use."""
         catalog = self.catalog
         if same := catalog.index.covering(new):
             catalog.blocks[same] = catalog.blocks.pop(same)
+            if same in self._on_device:
+                self._on_device[same] = self._on_device.pop(same)
             return
         blocks = _blocks(new)
         if (size := sum(size for size, _ in blocks.values())) > self.limit:
@@ -41,25 +46,24 @@ class RamTier:
             return
         for old in catalog.index.continued_by(new):
             catalog.remove(old)
+        self._on_device[new] = None
         catalog.put(new, blocks)
         self._evict()
         self.free_device(new, len(new.tokens))
 
     def free_device(self, in_use: Held | None, tokens: int) -> None:
-        """Keeps to the device's limit. These first tokens of one sequence do not count, since a
-        request that is starting or has just ended holds their sketches in any case."""
+        """Keeps to the device's limit. Unless that is 0, these first tokens of one sequence do not
+        count: a request that is starting or has just ended holds their sketches in any case."""
         catalog, limit = self.catalog, self.device_limit
         if catalog.device_bytes <= limit:
             return
-        order = [held for held in catalog.blocks if held is not in_use]
-        if in_use in catalog.blocks:
+        if limit and in_use in catalog.blocks:
             on_device = sum(size for _, size in catalog.blocks[in_use].values())
             limit += on_device * tokens // len(in_use.tokens)
-            order.append(in_use)
-        for held in order:
-            if catalog.device_bytes <= limit:
-                break
-            self._offload(held)
+        for held in sorted(self._on_device, key=lambda held: held is in_use):
+            if catalog.device_bytes > limit and held in catalog.blocks:
+                self._offload(held)
+                del self._on_device[held]
         self._evict()
 
     def clear(self) -> None:

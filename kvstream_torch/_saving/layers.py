@@ -54,6 +54,8 @@ def write_layer(
     pages = max(sealed_groups(row.cells) for row in rows) * first.layout.group_pages
 
     def stacked(parts: list[Any], dim: int) -> TensorParts:
+        if len(parts) == 1 and parts[0].shape[-1] == pages:
+            return TensorParts.of(parts[0].unsqueeze(dim))
         padded = [pad(part, (0, pages - part.shape[-1])) for part in parts]
         return TensorParts.of(torch.stack(padded, dim))
 

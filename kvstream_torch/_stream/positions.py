@@ -60,7 +60,7 @@ class Positions(PositionBuffers):
 
     def real(self, length: int) -> Tensor:
         """bool [B, length], False for padding."""
-        return self.counts[:, : length + 1].diff() > 0
+        return self.counts[:, 1 : length + 1] > self.counts[:, :length]
 
     def cells_named(self, row: int, positions: Tensor) -> Tensor:
         """The cells at these positions of a row; -1 where the position is -1 or padding."""

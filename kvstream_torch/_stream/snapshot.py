@@ -127,6 +127,7 @@ def imported(
         store = Store(layout, kernels, (1, len(window)), window.dtype, device, Journal())
         store.widen(count * GROUP)
         store.provide({0: cells - len(shared) * GROUP})
+        store.journal.undos.clear()  # they refer to the store, which must die on return
         synchronize(device)  # a kernel may still be reading these groups' earlier contents
         done = 0
         for pages, headers in data.pieces if pieces is None else pieces:

@@ -11,7 +11,10 @@ import pytest
 import torch
 
 from benchmarks.reuse import mixed_prompts, serve_mixed
-from kvstream_torch import enable
+from kvstream_torch import StreamingCache, enable
+from kvstream_torch._reuse import files
+from kvstream_torch._reuse.folder import Folder
+from kvstream_torch._stream.store import Store
 from tests.helpers import SPARSE, same_bits
 from tests.hf.models import build, prompt
 from tests.reuse.asking import EXACT, joined, reused, settings
@@ -47,6 +50,44 @@ def test_a_restart_gives_the_bits_that_ram_gives(tmp_path, family, format):
     assert same_bits(*answers)
 
 
+def test_disk_and_ram_break_a_tie_alike(tmp_path):
+    model, document, answers = build("llama"), prompt(702), []
+    prompts = [
+        document,
+        joined(document[:, :700], prompt(52)),
+        joined(document[:, :600], prompt(40)),
+    ]
+    for where in ({}, {"reuse_ram": 0, "reuse_dir": tmp_path}):
+        with enable(model, format="q4", **where):
+            answers.append(torch.stack([read(model, ids) for ids in prompts]))
+    assert same_bits(*answers)
+
+
+@pytest.mark.parametrize(("family", "tier"), [("gemma3_text", "ram"), ("qwen3_5_text", "disk")])
+def test_a_system_prompt_outlives_long_chats(tmp_path, family, tier):
+    model, system, counts = build(family), prompt(300), []
+    where = {} if tier == "ram" else {"reuse_ram": 0, "reuse_dir": tmp_path}
+    with enable(model, **where, **EXACT) as switch:
+        # The first two chats open with the same words, so they part later than the third does.
+        for opening, turns in ([2] * 9, 1), ([2] * 9, 5), ([3], 5), ([4], 1):
+            chat = torch.cat([system, torch.tensor([opening])], 1)
+            for turn in range(turns):
+                chat = torch.cat([chat, prompt(40)], 1)
+                with switch.request() as request:
+                    chat = model.generate(chat, **settings(chat, new=2)).sequences
+                counts += [request.reused] * (turn == 0)
+    assert counts[:2] == [0, 0] and min(counts[2:]) >= 300 - 32
+
+
+def test_a_request_neither_lists_the_folder_nor_opens_other_prompts(tmp_path, monkeypatch):
+    model, texts = build("llama"), documents(4, 100)
+    with enable(model, reuse_ram=0, reuse_dir=tmp_path, **EXACT):
+        read(model, texts[0])
+        monkeypatch.setattr(Folder, "listing", None)
+        monkeypatch.setattr(files, "read_prompt", None)
+        assert [reused(model, ids) for ids in texts] == [99, 0, 0, 0]
+
+
 def test_another_model_or_option_is_a_miss(tmp_path):
     ids, counts = prompt(100), []
     for model, options in (
@@ -65,12 +106,12 @@ def test_a_document_is_stored_once_and_privately(tmp_path):
     model, document = build("llama"), prompt(4000)
     with enable(model, reuse_dir=tmp_path / "new", format="fp16") as switch:
         read(model, torch.cat([document, prompt(20)], 1))
-        before, files = switch.stats(), {p: p.stat().st_ino for p in stored(tmp_path / "new")}
+        before, inodes = switch.stats(), {p: p.stat().st_ino for p in stored(tmp_path / "new")}
         read(model, joined(document, prompt(20)))
         after = switch.stats()
         assert after.ram_bytes < 1.3 * before.ram_bytes
         assert after.disk_bytes < 1.2 * before.disk_bytes
-        assert all(path.stat().st_ino == inode for path, inode in files.items())
+        assert all(path.stat().st_ino == inode for path, inode in inodes.items())
         assert not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))
         (notes := tmp_path / "new" / "v3" / "notes.txt").write_text("mine")
         switch.clear()
@@ -154,6 +195,44 @@ def test_a_damaged_file_is_a_miss_and_is_replaced(tmp_path, kind, damage):
         with warnings.catch_warnings():
             warnings.simplefilter("error", UserWarning)
             assert reused(model, ids) >= 383
+
+
+@pytest.mark.parametrize("error", [ValueError, TypeError, KeyError])
+def test_a_failure_that_is_not_the_files_condemns_none(tmp_path, monkeypatch, error):
+    def fail(*args):
+        raise error("no fault of the file")
+
+    model, ids = build("gemma3_text"), prompt(400)
+    with enable(model, reuse_ram=0, reuse_dir=tmp_path, **EXACT):
+        model.generate(ids, **settings(ids)).past_key_values.save(tmp_path / "cache")
+        before = stored(tmp_path)
+        with monkeypatch.context() as patch:
+            patch.setattr(Store, "provide", fail)
+            with pytest.raises(error, match=r"^'?no fault"):
+                read(model, ids)
+            with pytest.raises(error, match=r"^'?no fault"):
+                StreamingCache.load(tmp_path / "cache", model)
+        assert stored(tmp_path) == before
+        assert reused(model, ids) >= 383
+
+
+@pytest.mark.parametrize("kind", ["prompt", "pages", "state"])
+@pytest.mark.parametrize("contents", [[], ["notes.txt"]])
+def test_a_folder_in_a_files_place_is_moved_aside(tmp_path, kind, contents):
+    model, ids = build("gemma3_text"), prompt(400)
+    with enable(model, reuse_ram=0, reuse_dir=tmp_path, **EXACT):
+        read(model, ids)
+        for path in (paths := stored(tmp_path, f"*.{kind}")):
+            path.unlink()
+            path.mkdir()
+            for name in contents:
+                (path / name).write_text("mine")
+        with pytest.warns(UserWarning, match="missing"):
+            assert reused(model, ids) == 0
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", UserWarning)
+            assert reused(model, ids) >= 383
+    assert len(list(tmp_path.rglob("notes.txt"))) == len(paths) * len(contents)
 
 
 def test_a_file_under_anothers_name_is_a_miss(tmp_path):

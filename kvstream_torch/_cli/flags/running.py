@@ -106,7 +106,8 @@ def seed(value: str) -> int:
 
 def reuse_options(args: argparse.Namespace) -> dict[str, Any]:
     """The --reuse flags that were given."""
-    given = {name: getattr(args, name) for name in ("reuse_ram", "reuse_dir", "reuse_disk")}
+    names = "reuse_ram", "reuse_device", "reuse_dir", "reuse_disk"
+    given = {name: getattr(args, name) for name in names}
     if args.reuse_dir is None and args.reuse_disk is not None:
         raise ValueError("--reuse-disk is the size of --reuse-dir; name that folder too")
     return {name: value for name, value in given.items() if value is not None}
@@ -115,6 +116,9 @@ def reuse_options(args: argparse.Namespace) -> dict[str, Any]:
 def _add_reuse(parser: Any) -> None:
     group = parser.add_argument_group("keeping what has been read")
     _add_bytes(group, "--reuse-ram", f"RAM for finished prompts (default {_REUSE_RAM})")
+    _add_bytes(
+        group, "--reuse-device", f"how much of that may be on a GPU (default {REUSE_DEVICE})"
+    )
     _add_path(group, "--reuse-dir", "a folder for them, which survives a restart")
     _add_bytes(group, "--reuse-disk", "that folder's size (default 32g)")
 
