@@ -17,8 +17,8 @@ TEXT = "\n".join(page.read_text("utf-8") for page in PAGES)
 BLOCKS = re.findall(r"```python\n(.*?)```", TEXT, re.DOTALL)
 
 
-# tests/cli/test_walkthrough.py runs the one that needs a book.
-@pytest.mark.parametrize("code", [code for code in BLOCKS if "book.txt" not in code], ids=len)
+# tests/cli/test_walkthrough.py runs those that name a model.
+@pytest.mark.parametrize("code", [code for code in BLOCKS if "Llama-3.1" not in code], ids=len)
 def test_python_blocks_run(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     ids = prompt(200)
