@@ -1,6 +1,7 @@
 """Imports run downwards, so that each folder can be read without those above it."""
 
 import ast
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
 import pytest
@@ -57,6 +58,14 @@ def test_no_module_imports_one_above_it(edges):
     ours = [edge for edge in edges if edge[1].startswith("kvstream_torch.")]
     assert {level(module) for module, _ in ours} >= {0, len(ORDER) - 1}
     assert [(module, target) for module, target in ours if level(target) < level(module)] == []
+
+
+def test_no_modules_import_each_other_in_a_circle(edges):
+    modules, graph = {module for module, _ in edges}, TopologicalSorter()
+    for module, target in edges:
+        graph.add(module, *{target, target.rpartition(".")[0]} & modules)
+    order = list(graph.static_order())  # raises CycleError, which names the circle
+    assert order.index("kvstream_torch._stream.store") < order.index("kvstream_torch._cli.models")
 
 
 def test_only_the_adapter_and_those_above_it_import_transformers(edges):

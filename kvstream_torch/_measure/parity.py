@@ -45,7 +45,7 @@ class Case:
     passed: bool
 
 
-class _Call(NamedTuple):
+class _Probe(NamedTuple):
     q: Tensor
     indices: Tensor | None
 
@@ -95,7 +95,7 @@ def budget_for(context: int) -> int:
     return max(context // _SELECTED_SHARE, MIN_BUDGET)
 
 
-def _indexed(context: int, calls: int, rng: torch.Generator) -> tuple[list[_Call], Tensor]:
+def _indexed(context: int, calls: int, rng: torch.Generator) -> tuple[list[_Probe], Tensor]:
     """Each query names the newest positions, and as many again in runs drawn uniformly."""
     made, length, half = [], context, context // _SELECTED_SHARE // 2
     for call in range(calls):
@@ -104,12 +104,12 @@ def _indexed(context: int, calls: int, rng: torch.Generator) -> tuple[list[_Call
         starts = torch.randint(context // _RUN, (queries, half // _RUN, 1), generator=rng)
         uniform = (starts * _RUN + torch.arange(_RUN)).flatten(1)
         q = torch.randn(1, _HEADS * _MEMBERS, queries, _HEAD_DIM, generator=rng)
-        made.append(_Call(q, torch.cat([recent, uniform], 1)[None]))
+        made.append(_Probe(q, torch.cat([recent, uniform], 1)[None]))
         length += queries
     return made, torch.randn(2, 1, _HEADS, length, _HEAD_DIM, generator=rng)
 
 
-def _topical(context: int, calls: int, rng: torch.Generator) -> tuple[list[_Call], Tensor]:
+def _topical(context: int, calls: int, rng: torch.Generator) -> tuple[list[_Probe], Tensor]:
     """The keys of a run share a direction, and a call's queries point along one run's. Exact
     attention goes almost wholly to that run, so a selection that misses it errs by about 100%."""
     sizes = [*_PREFILLS, *(call % _MOST_QUERIES + 1 for call in range(calls))]
@@ -122,18 +122,23 @@ def _topical(context: int, calls: int, rng: torch.Generator) -> tuple[list[_Call
     for size in sizes:
         topic = topics[:, int(torch.randint(topics.shape[1], (), generator=rng))]
         noise = torch.randn(1, _HEADS * _MEMBERS, size, _HEAD_DIM, generator=rng)
-        made.append(_Call(2 * topic.repeat_interleave(_MEMBERS, 0)[:, None] + 0.3 * noise, None))
+        made.append(_Probe(2 * topic.repeat_interleave(_MEMBERS, 0)[:, None] + 0.3 * noise, None))
     return made, kv
 
 
 class _Workload:
     def __init__(
-        self, context: int, calls: list[_Call], kv: Tensor, dtype: torch.dtype, device: torch.device
+        self,
+        context: int,
+        calls: list[_Probe],
+        kv: Tensor,
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
         self.context, self.length = context, kv.shape[3]
         self.kv = kv.to(device, dtype)
         self.calls = [
-            _Call(q.to(device, dtype), indices if indices is None else indices.to(device))
+            _Probe(q.to(device, dtype), indices if indices is None else indices.to(device))
             for q, indices in calls
         ]
         self.options: dict[str, Any] = {"selector": None}

@@ -26,7 +26,7 @@ _FAULTS = {
 }
 
 
-class Call(NamedTuple):
+class Record(NamedTuple):
     pool: int  # the record's `layer` field
     pages: NDArray[np.int32]  # ascending and distinct
     weights: NDArray[np.float32]
@@ -43,12 +43,12 @@ class Trace:
     def __len__(self) -> int:
         return len(self._starts)
 
-    def __getitem__(self, index: int) -> Call:
+    def __getitem__(self, index: int) -> Record:
         pool, k = self._words[self._starts[index] :][:2].tolist()
         body = self._words[self._starts[index] + 2 :][: 2 * k].copy()
-        return Call(pool, body[:k], body[k:].view(np.float32))
+        return Record(pool, body[:k], body[k:].view(np.float32))
 
-    def __iter__(self) -> Iterator[Call]:
+    def __iter__(self) -> Iterator[Record]:
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
