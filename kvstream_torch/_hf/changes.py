@@ -15,7 +15,9 @@ _WRITTEN = frozenset(("conv_states", "recurrent_states", "cumulative_length_line
 # They replace these, which can be large, so they are shared.
 _REPLACED = frozenset(
     ("keys", "values", "_sliding_window_tensor", "indexer_keys", "recurrent_states_history")
-) | {"compressed_states", "compression_tails", "compression_history"}
+) | {"compression_tails", "compression_history"}
+# They write only past these tensors' last whole group, and the next pass writes that part again.
+_APPENDED = frozenset(("compressed_states",))
 
 
 class _Detached(dict[str, Any]):
@@ -29,6 +31,8 @@ def detached(state: State) -> State:
     for name, value in state.items():
         if name in _WRITTEN:
             safe[name] = _cloned(value)
+        elif name in _APPENDED:
+            safe[name] = _cloned(value, tensors=False)
         elif name in _REPLACED:
             safe[name] = _cloned(value, tensors=False)
             safe.edits += [(name, t, t._version) for t in _tensors(value) if not t.is_inference()]

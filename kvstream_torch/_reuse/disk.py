@@ -81,7 +81,7 @@ class DiskTier:
 
     def _add(self, new: Prefix, snapshots: Mapping[int, Snapshot]) -> None:
         catalog, folder = self.catalog, self.folder.current
-        stored = files.planned(folder, new, streamed=bool(snapshots))
+        stored = files.planned(folder, new, snapshots)
         if stored.checkpoints is not None:
             stored = replace(stored, checkpoints=catalog.index.checkpoints_for(stored))
         if same := catalog.index.covering(stored):

@@ -1,7 +1,7 @@
 """The files of a reuse folder. All are archives, named by a SHA-256 of a scope and some tokens.
 
 NAME.pages   a segment: four sealed groups of every streamed layer. NAME covers the tokens up to
-             their end
+             their end, and a checksum, since two readings of the same tokens can differ slightly
 NAME.state   a checkpoint after those tokens
 NAME.prompt  a sequence's tokens, the rest of its layers, and the names of its other files
 
@@ -13,6 +13,8 @@ import json
 import math
 import re
 import secrets
+import weakref
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -41,6 +43,7 @@ from .._saving.layers import (
     write_groups,
     write_layer,
 )
+from .._stream.arena import Group
 from .._stream.snapshot import Snapshot
 from ..kernels.layout import FIRST, GROUP, sealed_groups
 from .prefix import Checkpoint, Prefix
@@ -49,6 +52,8 @@ from .scope import Scope
 NAME = re.compile(r"[0-9a-f]{64}\.(prompt|pages|state)")
 _SEGMENT_GROUPS = 4
 _HEADER_BYTES, _TENSOR_BYTES = 1024, 256  # the most that an archive adds, in all and for a tensor
+# Each segment's, by its last group, so that a turn of a long chat checks only what it added.
+_checksums: "weakref.WeakKeyDictionary[Group, int]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -65,15 +70,18 @@ class Stored(Prefix):
         return [self.name, *self.segments, *(self.checkpoints or {}).values()]
 
 
-def planned(folder: Path, prefix: Prefix, streamed: bool) -> Stored:
+def planned(folder: Path, prefix: Prefix, snapshots: Mapping[int, Snapshot]) -> Stored:
     """Names a sequence's files."""
     scope, tokens = prefix.scope, prefix.tokens
-    count = sealed_groups(len(tokens)) // _SEGMENT_GROUPS if streamed else 0
+    count = sealed_groups(len(tokens)) // _SEGMENT_GROUPS if snapshots else 0
     ends = [FIRST + (number + 1) * _SEGMENT_GROUPS * GROUP for number in range(count)]
     stops = sorted(prefix.checkpoints or ())
     states = dict(zip(stops, _names(scope, tokens, stops, "state"), strict=True))
     (name,) = _names(scope, tokens, [len(tokens)], "prompt")
-    segments = _names(scope, tokens, ends, "pages")
+    segments = []
+    for number, by_tokens in enumerate(_names(scope, tokens, ends, "pages")):
+        reading = f"{by_tokens} {_checksum(snapshots[max(snapshots)], number)}"
+        segments.append(f"{hashlib.sha256(reading.encode()).hexdigest()}.pages")
     return Stored(
         scope, tokens, None if prefix.checkpoints is None else states, folder, name, segments
     )
@@ -209,6 +217,18 @@ def _make_way(path: Path) -> None:
         path.rename(path.with_name(f"{path.name}.moved-{secrets.token_hex(4)}"))
     elif path.is_dir():
         path.rmdir()
+
+
+def _checksum(last_layer: Snapshot, segment: int) -> int:
+    """Tells readings apart. A difference in any layer reaches the last one's keys."""
+    start, stop = segment * _SEGMENT_GROUPS, (segment + 1) * _SEGMENT_GROUPS
+    if (group := last_layer.groups[stop - 1]) not in _checksums:
+        checksum = 0
+        for part in zip(*last_layer.pieces(start, stop), strict=True):  # pages, and then headers
+            for piece in part:
+                checksum = zlib.crc32(piece.cpu().flatten().numpy().tobytes(), checksum)
+        _checksums[group] = checksum
+    return _checksums[group]
 
 
 def _names(scope: Scope, tokens: np.ndarray, ends: Iterable[int], kind: str) -> list[str]:

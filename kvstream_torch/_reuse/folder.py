@@ -12,7 +12,7 @@ from filelock import FileLock
 from .._base.files import StrPath, check_writable, expanded
 from .files import NAME
 
-_DRAFT = re.compile(r"\..*\.tmp")  # what a killed writer leaves
+_DRAFT = re.compile(rf"(\.{NAME.pattern})?\.[0-9a-f]{{8}}\.tmp")  # what a killed writer leaves
 _PATIENCE = 120  # seconds to wait for another process
 
 

@@ -132,7 +132,7 @@ def test_a_failed_save_leaves_the_earlier_file(saved, monkeypatch, error):
 def test_saving_copies_no_pages(tmp_path):
     cache = StreamingCache(tiny())
     for stream in cache.streams.values():
-        stream.append(*torch.randn(2, 1, 2, 60_000, 32))
+        stream.append(*torch.randn(2, 1, 2, 90_000, 32))
     tracemalloc.start()
     with torch.profiler.profile(profile_memory=True) as profile:
         cache.save(tmp_path / "cache")

@@ -50,17 +50,16 @@ def test_a_restart_gives_the_bits_that_ram_gives(tmp_path, family, format):
     assert same_bits(*answers)
 
 
-def test_disk_and_ram_break_a_tie_alike(tmp_path):
+def test_disk_and_ram_give_the_same_bits_over_branching_requests(tmp_path):
     model, document, answers = build("llama"), prompt(702), []
-    prompts = [
-        document,
-        joined(document[:, :700], prompt(52)),
-        joined(document[:, :600], prompt(40)),
-    ]
+    branch = joined(document[:, :560], prompt(200))  # it seals the second segment's end again
+    prompts = [document, joined(document[:, :700], prompt(52))]
+    prompts += [joined(document[:, :640], prompt(40))]  # which both of those serve equally
+    prompts += [branch, joined(branch, prompt(9))]
     for where in ({}, {"reuse_ram": 0, "reuse_dir": tmp_path}):
         with enable(model, format="q4", **where):
-            answers.append(torch.stack([read(model, ids) for ids in prompts]))
-    assert same_bits(*answers)
+            answers.append([read(model, ids) for ids in prompts])
+    assert list(map(same_bits, *answers)) == [True] * 5
 
 
 @pytest.mark.parametrize(("family", "tier"), [("gemma3_text", "ram"), ("qwen3_5_text", "disk")])
