@@ -15,6 +15,12 @@ from .output import note
 
 _UNMARKED = ("utf_16_le", "utf_16_be")
 _REMEDY = "name its encoding with --encoding, such as --encoding cp1252"
+_NOT_TEXT = {  # by their first bytes; no --encoding would help
+    b"%PDF-": "a PDF",
+    b"PK\x03\x04": "a zip archive, as .docx, .odt and .epub files are",
+    b"\xd0\xcf\x11\xe0\xa1\xb1": "an old Office document",
+    b"\x1f\x8b\x08": "compressed with gzip",
+}
 
 
 def read_text(path: str, encoding: str | None) -> str:
@@ -25,6 +31,9 @@ def read_text(path: str, encoding: str | None) -> str:
         data = sys.stdin.buffer.read() if path == "-" else file.read_bytes()
     except OSError as error:
         raise ValueError(f"cannot read {name}: {error.strerror}; check the path") from None
+    for start, kind in _NOT_TEXT.items():
+        if data.startswith(start):
+            raise ValueError(f"{name} is {kind}; save its text as a plain UTF-8 file")
     codec = encoding or _unicode_codec(data)
     label = codec.upper().replace("_", "-")
     try:

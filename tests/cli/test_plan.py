@@ -259,3 +259,9 @@ def test_a_job_that_the_commands_refuse_is_not_said_to_fit(changes, flags, words
     config = transformers.AutoConfig.for_model(**settings)
     said = verdict_on(config, tmp_path, "--context", 99, *flags)
     assert words in said and "fits" not in said
+
+
+def test_a_size_with_no_unit_is_pointed_out(folder):
+    command = ("plan", "--model", folder, "--context", 99, "--reuse-ram", 0, "--device-memory")
+    assert "--device-memory 24 means 24 bytes" in kvstream(*command, 24).err
+    assert "bytes" not in kvstream(*command, "24g").err

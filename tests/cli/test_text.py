@@ -1,3 +1,4 @@
+import gzip
 import io
 
 import pytest
@@ -80,3 +81,13 @@ def test_a_turn_in_another_encoding_is_never_asked(turns, capsys):
             turns("café\n".encode(encoding))
     assert turns(b"caf\xc3\ntea\n", typed=True) == ["tea"]
     assert "type it again" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", [None, "latin-1"])
+@pytest.mark.parametrize(
+    ("data", "kind"),
+    [(b"%PDF-1.4\n1 0 obj", "a PDF"), (b"PK\x03\x04\x14\0", "docx"), (gzip.compress(b"a"), "gzip")],
+)
+def test_a_document_that_is_not_plain_text_is_named(read, data, kind, encoding):
+    with pytest.raises(ValueError, match=f"{kind}.*save its text"):
+        read(data, encoding)

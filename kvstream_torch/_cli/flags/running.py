@@ -8,6 +8,7 @@ from typing import Any
 
 from ..._base.options import REUSE_DEVICE, SEEDS, parse_bytes, parse_size
 from ..._traces.synthetic import PATTERNS, Shape
+from ..output import note
 from .common import add_cache, add_encoding, add_model, add_number, add_plot, add_size
 
 _REUSE_RAM = "4g"
@@ -129,7 +130,12 @@ def _add_chunk(parser: Any) -> None:
 
 
 def _add_bytes(parser: Any, flag: str, text: str) -> None:
-    parser.add_argument(flag, type=_parsed(parse_bytes), metavar="BYTES", help=text)
+    def convert(value: str) -> int:
+        if 0 < (size := _parsed(parse_bytes)(value)) < 2**20 and value.strip().isdigit():
+            note(f"note: {flag} {size} means {size} bytes; for GiB or MiB, add g or m")
+        return size
+
+    parser.add_argument(flag, type=convert, metavar="BYTES", help=text)
 
 
 def _parsed(parse: Callable[[str, str], int]) -> Callable[[str], int]:
