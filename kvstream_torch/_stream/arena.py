@@ -82,6 +82,7 @@ class Arena:
         self.layout, self.heads, self.device = layout, heads, device
         self.host_bytes = heads * layout.group_pages * layout.page_bytes  # of one group
         self.device_bytes = heads * layout.digest_bytes + _ADDRESS_BYTES
+        self.ram_bytes = self.host_bytes + (self.device_bytes if device.type == "cpu" else 0)
         self.pinned = needs_pinning(device)
         self._chunks: weakref.WeakSet[Chunk] = weakref.WeakSet()
         self._free: list[_Place] = []
@@ -93,7 +94,7 @@ class Arena:
         while len(groups) < count and (place := _popped(self._free)) is not None:
             if chunk := place.chunk():
                 groups.append(self._occupy(chunk, place.index))
-        check_ram((count - len(groups)) * self.host_bytes)
+        check_ram((count - len(groups)) * self.ram_bytes)
         while (missing := count - len(groups)) > 0:
             chunk = self._make_chunk(missing, locate)
             groups += [self._occupy(chunk, index) for index in range(len(chunk.pages))]
@@ -104,7 +105,7 @@ class Arena:
         """The bytes of new RAM that `take` would need."""
         free = sum(place.chunk() is not None for place in self._free)
         idle = sum(memory.nbytes for memory in self._idle)
-        return max((count - free) * self.host_bytes - idle, 0)
+        return max((count - free) * self.ram_bytes - idle, 0)
 
     def trim(self) -> None:
         """Returns idle pinned RAM to the system. If there is any, this waits for the device."""

@@ -106,11 +106,13 @@ def seed(value: str) -> int:
 
 
 def reuse_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The --reuse flags that were given."""
+    """The --reuse flags that were given. Empty if they name no place to keep prompts in."""
     names = "reuse_ram", "reuse_device", "reuse_dir", "reuse_disk"
     given = {name: getattr(args, name) for name in names}
     if args.reuse_dir is None and args.reuse_disk is not None:
         raise ValueError("--reuse-disk is the size of --reuse-dir; name that folder too")
+    if args.reuse_dir is None and args.reuse_ram is None:  # --reuse-device only limits those
+        return {}
     return {name: value for name, value in given.items() if value is not None}
 
 
