@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from .buffers import PoolBuffers, PositionBuffers, Query, Selection, Step, StoreBuffers
-from .tiles import Tiles
+from .tiles import Quota, Samples, TilePages, Tiles
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,9 @@ class Kernels:
     resolve: Callable[[PoolBuffers, Selection], None]
     fetch: Callable[[StoreBuffers, PoolBuffers, Selection], None]
     attend: Callable[[StoreBuffers, PoolBuffers, Query, Selection, Tensor], None]
-    weigh_tiles: Callable[[StoreBuffers, Tiles, Tensor, Tensor, float], Tensor]
-    attend_tiles: Callable[[StoreBuffers, Query, Tiles, Tensor, Tensor], None]
+    weigh_tiles: Callable[[StoreBuffers, Tiles, Samples, Tensor | None], Tensor]
+    choose_tiles: Callable[[Tiles, Tensor, Quota], TilePages]
+    attend_tiles: Callable[[StoreBuffers, Query, Tiles, TilePages, Tensor], None]
     locate: Callable[[Tensor, Tensor], None]
 
     def __deepcopy__(self, memo: object) -> "Kernels":

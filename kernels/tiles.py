@@ -4,13 +4,23 @@ A tile attends to the FIRST cells, to the stored pages that were chosen for it, 
 cells from the end of its stored pages on. The pool has no part in it.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 TILE = 128  # the most positions in a tile
-PANEL = 64  # a tile's samples come in multiples of this
+PANEL = 64  # queries that the CPU multiplies at once
+BAND = 16  # a tile's samples come in multiples of this
+NO_PAGE = 2**30  # pads a list of pages, and keeps it ascending
+
+# A tile's queries are sampled at every so many positions, for each query head. Between two samples,
+# a head that copies moves on to the next page. So a page weighs at least a share of its neighbours.
+SAMPLE_EVERY, NEIGHBOUR_SHARE = 8, 1 / 8
+# The most times that a sampled page counts. It is less than in decoding, because a page that no
+# sampled query looked at may matter to another query of the tile.
+MAX_TILE_FACTOR = 32.0
 
 
 class Span(NamedTuple):
@@ -29,8 +39,48 @@ class Tiles:
     raw: Tensor  # input dtype [H, 2, n, width]: the FIRST cells, then all after the `skipped` ones
     skipped: int
     visible: Tensor | None  # uint8 [H or 1, tiles, > cells, queries]: the caller's own selection
-    boosts: Tensor | None = None  # float32 [H, tiles, pages]: log2 of the times that a page counts
 
     @property
     def pages(self) -> int:
         return max(span.pages for span in self.spans)
+
+    def __getitem__(self, some: slice) -> Self:
+        return replace(self, spans=self.spans[some], bounds=self.bounds[some])
+
+
+class Samples(NamedTuple):
+    """The queries that scan the sketch for their tiles. Logits and `softcap` are in base 2."""
+
+    q: Tensor  # float32 [H, tiles, n, width], scaled
+    raw_scores: Tensor  # float32 [H, tiles, n]: log2 of the mass of each one's raw cells
+    softcap: float
+    rough: bool  # a weight may be a few percent off. Otherwise n is a multiple of PANEL
+
+
+class Quota(NamedTuple):
+    """How many pages a tile takes: those whose rank reaches the threshold, within two bounds."""
+
+    least: int
+    most: int
+    threshold: float  # a share of attention, which falls past THRESHOLD_PAGES
+    sample: bool  # a page ranks by weight / draw, and a light one counts for those left out
+    reach: int  # a page's neighbours on each side
+
+
+class TilePages(NamedTuple):
+    """The stored pages that each tile attends to. Heads or tiles may all share one list."""
+
+    pages: Tensor  # int32 [H or 1, tiles or 1, n]: ascending
+    boosts: Tensor  # float32, likewise: log2 of the times that each counts
+    counts: Tensor  # int32 [H, tiles]: how much of its list a tile takes
+    sampled: bool = False  # so that 16-bit products add nothing to the error
+
+    @classmethod
+    def blank(cls, weights: Tensor, quota: Quota) -> Self:
+        """For `choose_tiles` to fill."""
+        heads, tiles, pages = weights.shape
+        listed = weights.new_full(
+            (heads, tiles, min(quota.most, pages)), NO_PAGE, dtype=torch.int32
+        )
+        boosts = torch.zeros_like(listed, dtype=torch.float32)
+        return cls(listed, boosts, listed.new_empty(heads, tiles), quota.sample)

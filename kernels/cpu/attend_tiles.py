@@ -10,23 +10,24 @@ from torch import Tensor
 from ..buffers import Query, StoreBuffers
 from ..layout import FIRST, LOG2_E, Layout
 from ..reference.codec import cast
-from ..tiles import PANEL, Tiles
+from ..tiles import PANEL, TilePages, Tiles
 from .cells import CODECS, Rows, as_bytes, digest_address, load_queries, page_address, queries_of
 from .codec import decode_key, decode_raw, decode_value
 from .compile import helper, inline, threaded_kernel
-from .panels import multiply, pair_columns, pair_rows, pairs_for, take_task
-from .simd import LANES, larger, load, prefetch, store
-from .vector_math import LOWEST, Array, aligned_zeros, capped, exp2, zeros
+from .panels import FAST_INT16, pairs_for, take_task
+from .simd import LANES, load, prefetch, store
+from .tile_softmax import BLOCK, TileSoftmax, add_block, add_int16_block, prepare_queries
+from .vector_math import LOWEST, Array, aligned_zeros
 
-_BLOCK = 64  # cells: their keys, a panel of queries and its logits fill a first-level cache
 _NO_SINKS, _CAUSAL = np.empty(0, np.float32), np.empty((0, 0, 0, 0), np.uint8)
 
 
 class _Call(NamedTuple):
     table: Array
     bounds: Array
-    chosen: Array
+    pages: Array
     boosts: Array
+    counts: Array
     visible: Array
     raw: Array  # bytes
     sinks: Array
@@ -36,29 +37,13 @@ class _Call(NamedTuple):
     skipped: int
     raw_codec: int
     paired: bool
+    in_int16: bool  # whether whole blocks of stored cells are
     scale: float
     softcap: float
 
 
-class _Softmax(NamedTuple):
-    """One tile and KV head. Lane n of the panels is query head n % G at position n // G."""
-
-    q: Array  # [panels, width, PANEL]
-    sums: Array  # [panels, width, PANEL]
-    peaks: Array  # [panels, PANEL]
-    masses: Array  # [panels, PANEL]
-    positions: Array  # int64 [panels, PANEL]: within the tile
-    keys: Array  # [_BLOCK, width]
-    values: Array  # [_BLOCK, width]
-    cells: Array  # int64 [_BLOCK]: ascending
-    boosts: Array  # [_BLOCK]: what is added to each cell's logits
-    logits: Array  # [_BLOCK, PANEL]
-    visible: Array  # [cells, queries]; empty for causal attention
-    first_cell: np.int64
-
-
 def attend_tiles(
-    buffers: StoreBuffers, query: Query, tiles: Tiles, chosen: Tensor, out: Tensor
+    buffers: StoreBuffers, query: Query, tiles: Tiles, chosen: TilePages, out: Tensor
 ) -> None:
     q, scale, softcap = queries_of(query)
     start, end = tiles.spans[0].start, tiles.spans[-1].end
@@ -68,8 +53,9 @@ def attend_tiles(
     call = _Call(
         table=buffers.table.numpy(),
         bounds=tiles.bounds.numpy(),
-        chosen=chosen.contiguous().numpy(),
-        boosts=(torch.zeros(chosen.shape) if tiles.boosts is None else tiles.boosts).numpy(),
+        pages=chosen.pages.numpy(),
+        boosts=chosen.boosts.numpy(),
+        counts=chosen.counts.numpy(),
         visible=_CAUSAL if tiles.visible is None else tiles.visible.numpy(),
         raw=as_bytes(tiles.raw),
         sinks=_NO_SINKS if query.sinks is None else (query.sinks.float() * LOG2_E).numpy(),
@@ -79,6 +65,7 @@ def attend_tiles(
         skipped=tiles.skipped,
         raw_codec=CODECS[out.dtype],
         paired=pairs_for(out.dtype),
+        in_int16=chosen.sampled and FAST_INT16 and not pairs_for(out.dtype),
         scale=scale,
         softcap=softcap,
     )
@@ -95,7 +82,7 @@ def _attend_tiles(threads: int, layout: Layout, call: _Call, q: Rows, taken: Arr
 
 @helper
 def _attend_share(layout: Layout, call: _Call, q: Rows, taken: Array) -> None:
-    heads, tiles = call.chosen.shape[:2]
+    heads, tiles = call.counts.shape
     while True:
         task = take_task(taken)
         if task >= heads * tiles:
@@ -107,26 +94,35 @@ def _attend_share(layout: Layout, call: _Call, q: Rows, taken: Array) -> None:
 
 
 @helper
-def _begin(layout: Layout, call: _Call, q: Rows, head: int, tile: int) -> _Softmax:
+def _begin(layout: Layout, call: _Call, q: Rows, head: int, tile: int) -> TileSoftmax:
     start, end = np.int64(call.bounds[tile, 0]), np.int64(call.bounds[tile, 1])
-    members, width = call.out.shape[1] // len(call.chosen), layout.width
+    members, width = call.out.shape[1] // len(call.counts), layout.width
     panels = -(-(end - start) * members // PANEL)
     visible = np.empty((0, 0), np.uint8)
     if call.visible.size:
         visible = call.visible[head % len(call.visible), tile]
-    softmax = _Softmax(
-        aligned_zeros((panels, width, PANEL)),
-        aligned_zeros((panels, width, PANEL)),
-        np.full((panels, PANEL), LOWEST, np.float32),
-        np.zeros((panels, PANEL), np.float32),
-        np.full((panels, PANEL), end - start - 1, np.int64),
-        aligned_zeros((_BLOCK, width)),
-        aligned_zeros((_BLOCK, width)),
-        np.empty(_BLOCK, np.int64),
-        np.zeros(_BLOCK, np.float32),
-        aligned_zeros((_BLOCK, PANEL)),
-        visible,
-        call.first_cell + start,
+    softmax = TileSoftmax(
+        q=aligned_zeros((panels, width, PANEL)),
+        sums=aligned_zeros((panels, -(-layout.value_dim // LANES) * LANES, PANEL)),
+        peaks=np.full((panels, PANEL), LOWEST, np.float32),
+        masses=aligned_zeros((panels, PANEL)),
+        positions=np.full((panels, PANEL), end - start - 1, np.int64),
+        keys=aligned_zeros((BLOCK, width)),
+        values=aligned_zeros((BLOCK, width)),
+        cells=np.empty(BLOCK, np.int64),
+        boosts=np.zeros(BLOCK, np.float32),
+        logits=aligned_zeros((BLOCK, PANEL)),
+        visible=visible,
+        first_cell=call.first_cell + start,
+        scale=call.scale,
+        softcap=call.softcap,
+        paired=call.paired,
+        q_levels=aligned_zeros((panels * call.in_int16, width // 2, PANEL)),
+        q_units=aligned_zeros((panels, PANEL)),
+        key_units=np.zeros(BLOCK, np.float32),
+        value_units=np.zeros(width, np.float32),
+        factors=aligned_zeros((2, PANEL)),
+        products=aligned_zeros((LANES, PANEL)),
     )
     rows = np.zeros((members, width), np.float32)
     for position in range(end - start):
@@ -139,18 +135,16 @@ def _begin(layout: Layout, call: _Call, q: Rows, head: int, tile: int) -> _Softm
             if len(call.sinks):
                 softmax.peaks[panel, lane] = call.sinks[head * members + member]
                 softmax.masses[panel, lane] = 1
-    for panel in range(panels if call.paired else 0):
-        pair_rows(softmax.q[panel])
+    prepare_queries(softmax)
     return softmax
 
 
 @helper
-def _add_cells(layout: Layout, call: _Call, softmax: _Softmax, head: int, tile: int) -> None:
-    """The first cells, the chosen pages and the raw cells, in that order."""
-    stored, end = np.int64(call.bounds[tile, 2]), np.int64(call.bounds[tile, 3])
-    filled = _add_raw(call, softmax, head, 0, min(FIRST, end), 0)
-    pages = np.flatnonzero(call.chosen[head, tile, :stored])
-    cell_bytes = layout.page_bytes // layout.page
+def _add_cells(layout: Layout, call: _Call, softmax: TileSoftmax, head: int, tile: int) -> None:
+    """The chosen pages, the first cells and the raw cells, in that order."""
+    shared = head % len(call.pages), tile % call.pages.shape[1]
+    pages, boosts = call.pages[shared][: call.counts[head, tile]], call.boosts[shared]
+    cell_bytes, filled = layout.page_bytes // layout.page, 0
     for index, page in enumerate(pages):
         address = page_address(layout, call.table, call.row, head, page)
         following = pages[min(index + 1, len(pages) - 1)]
@@ -162,25 +156,31 @@ def _add_cells(layout: Layout, call: _Call, softmax: _Softmax, head: int, tile: 
             cell = FIRST + page * layout.page + within
             if _is_seen(softmax.visible, cell):
                 decode_key(layout, address, within, digest, softmax.keys, filled)
-                decode_value(layout, address, within, softmax.values, filled)
-                softmax.cells[filled], softmax.boosts[filled] = cell, call.boosts[head, tile, page]
-                filled = filled + 1 if filled + 1 < _BLOCK else _add_block(call, softmax, _BLOCK)
-    filled = _add_raw(call, softmax, head, FIRST + stored * layout.page, end, filled)
-    if filled:
-        _add_block(call, softmax, filled)
-
-
-@inline
-def _add_raw(call: _Call, softmax: _Softmax, head: int, start: int, end: int, filled: int) -> int:
-    for cell in range(start, end):
+                if layout.latent:
+                    for at in range(0, layout.width, LANES):
+                        store(softmax.values, (filled, at), load(softmax.keys, (filled, at)))
+                else:
+                    decode_value(layout, address, within, softmax.values, filled)
+                softmax.cells[filled], softmax.boosts[filled] = cell, boosts[index]
+                filled = (filled + 1) % BLOCK
+                if not filled and call.in_int16:
+                    add_int16_block(softmax)
+                elif not filled:
+                    add_block(softmax, BLOCK)
+    stored, end = call.bounds[tile, 2] * layout.page, np.int64(call.bounds[tile, 3])
+    for index in range(end - stored):
+        cell = index if index < FIRST else index + stored
         if _is_seen(softmax.visible, cell):
-            index = cell if cell < FIRST else cell - call.skipped
-            key, value = call.raw[head, 0, index], call.raw[head, 1, index]
+            place = cell if cell < FIRST else cell - call.skipped
+            key, value = call.raw[head, 0, place], call.raw[head, 1, place]
             decode_raw(call.raw_codec, np.int64(key.ctypes.data), softmax.keys, filled)
             decode_raw(call.raw_codec, np.int64(value.ctypes.data), softmax.values, filled)
             softmax.cells[filled], softmax.boosts[filled] = cell, 0
-            filled = filled + 1 if filled + 1 < _BLOCK else _add_block(call, softmax, _BLOCK)
-    return filled
+            filled = (filled + 1) % BLOCK
+            if not filled:
+                add_block(softmax, BLOCK)
+    if filled:
+        add_block(softmax, filled)
 
 
 @inline
@@ -191,82 +191,15 @@ def _is_seen(visible: Array, cell: int) -> bool:
     return seen != 0
 
 
-@helper
-def _add_block(call: _Call, softmax: _Softmax, count: int) -> int:
-    """Returns 0, the number of cells left in the block."""
-    keys, values, logits = softmax.keys, softmax.values, softmax.logits
-    width, causal = keys.shape[1], not softmax.visible.size
-    keys[count:], values[count:] = 0, 0
-    if call.paired:
-        pair_columns(keys)
-        pair_rows(values)
-    for panel, positions in enumerate(softmax.positions):
-        if causal and softmax.cells[0] > softmax.first_cell + positions[-1]:
-            continue
-        multiply(logits, keys, (width, 1), softmax.q[panel], width, call.paired, True)
-        _scale(logits, call.scale, call.softcap, softmax.boosts)
-        if count < _BLOCK or not causal or softmax.cells[-1] > softmax.first_cell + positions[0]:
-            _hide(softmax, positions, count)
-        _weigh(logits, softmax.peaks[panel], softmax.masses[panel], softmax.sums[panel])
-        if call.paired:
-            pair_rows(logits)
-        multiply(softmax.sums[panel], values, (1, width), logits, _BLOCK, call.paired, False)
-    return 0
-
-
 @inline
-def _scale(logits: Array, scale: float, softcap: float, boosts: Array) -> None:
-    for lane in range(0, PANEL, LANES):
-        for cell in range(_BLOCK):
-            logit = load(logits, (cell, lane)) * scale
-            # The first term keeps a NaN, and makes one of an infinity.
-            store(logits, (cell, lane), logit * 0 + capped(logit, softcap) + boosts[cell])
-
-
-@inline
-def _hide(softmax: _Softmax, positions: Array, count: int) -> None:
-    for index in range(_BLOCK):
-        cell, logits = softmax.cells[index], softmax.logits[index]
-        if index >= count:
-            logits.fill(-np.inf)
-        elif softmax.visible.size:
-            for lane in range(PANEL):
-                logits[lane] = logits[lane] if softmax.visible[cell, positions[lane]] else -np.inf
-        else:
-            for lane in range(PANEL):
-                seen = cell <= softmax.first_cell + positions[lane]
-                logits[lane] = logits[lane] if seen else -np.inf
-
-
-@inline
-def _weigh(logits: Array, peaks: Array, masses: Array, sums: Array) -> None:
-    """One step of a running softmax: logits become weights, and the earlier sums shrink."""
-    for lane in range(0, PANEL, LANES):
-        before = peak = load(peaks, lane)
-        for cell in range(0, _BLOCK, 2):
-            peak = larger(larger(load(logits, (cell, lane)), load(logits, (cell + 1, lane))), peak)
-        shrink = exp2(before - peak)
-        mass = load(masses, lane) * shrink
-        for cell in range(_BLOCK):
-            logit = load(logits, (cell, lane))
-            weight = exp2(logit - peak)
-            store(logits, (cell, lane), weight)
-            mass = mass + weight + larger(zeros(), logit - peak)  # 0, or its NaN
-        for channel in range(len(sums)):
-            store(sums, (channel, lane), load(sums, (channel, lane)) * shrink)
-        store(peaks, lane, peak)
-        store(masses, lane, mass)
-
-
-@inline
-def _finish(layout: Layout, call: _Call, softmax: _Softmax, head: int, tile: int) -> None:
-    members = call.out.shape[1] // len(call.chosen)
+def _finish(layout: Layout, call: _Call, softmax: TileSoftmax, head: int, tile: int) -> None:
+    members = call.out.shape[1] // len(call.counts)
     out = call.out[call.bounds[tile, 0] - call.bounds[0, 0] :]
     for position in range(call.bounds[tile, 1] - call.bounds[tile, 0]):
         for member in range(members):
             panel, lane = divmod(position * members + member, PANEL)
             mass = softmax.masses[panel, lane]
             share = np.float32(1) / mass if mass != 0 else np.float32(0)
-            for channel in range(layout.head_dim):
+            for channel in range(layout.value_dim):
                 value = softmax.sums[panel, channel, lane] * share
                 out[position, head * members + member, channel] = value

@@ -1,8 +1,8 @@
 """Matrix products for prefill, with a query in each lane.
 
 A panel is PANEL queries side by side. Logits are [cells, PANEL] and sums [width, PANEL], so a
-softmax needs no shuffle, and one routine serves both products. Where the input is bfloat16 and the
-processor multiplies it, the factors are *paired*: two neighbours along the sum share a word.
+softmax needs no shuffle, and one routine serves every product. A factor is a 32-bit word, which
+holds one float32 or several narrower neighbours along the sum. Results are always float32.
 """
 
 from typing import Any
@@ -16,12 +16,29 @@ from numba.extending import intrinsic
 
 from ..tiles import PANEL
 from .compile import inline
-from .simd import LANES, Vec, convert, has_feature, load, memory, store, view
+from .simd import (
+    LANES,
+    Vec,
+    _call,
+    _multiply_pairs,
+    convert,
+    has_feature,
+    load,
+    memory,
+    store,
+    view,
+)
 from .vector_math import Array
 
-_ROWS = 4  # of a product, computed at once
+# Added to a float below 2^22, it leaves the nearest integer in the low bits.
+ROUNDER = np.float32(1.5 * 2**23)
+# Whether int16 products beat float32. AVX-512 without VNNI has no spare port for their additions.
+FAST_INT16 = has_feature("avx512vnni") or (has_feature("avx2") and not has_feature("avx512f"))
+
+_ROWS, _UNROLLED = 4, 4  # rows of a product computed at once, and words of the sum in a turn
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
-_WORDS = ir.VectorType(ir.FloatType(), LANES)
+_FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_I32, LANES)
+_SHORTS, _BYTES = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(ir.IntType(8), 4 * LANES)
 
 
 class _BFloat(ir.Type):
@@ -29,26 +46,56 @@ class _BFloat(ir.Type):
         return "bfloat"
 
 
-_PAIRS = ir.VectorType(_BFloat(), 2 * LANES)
-
-
 def pairs_for(dtype: torch.dtype) -> bool:
+    """Whether the factors are to be pairs of bfloat16."""
     return dtype == torch.bfloat16 and has_feature("avx512bf16")
 
 
-def _multiply_add(builder: Any, paired: bool, a: Any, b: Any, sums: Any) -> Any:
-    name, args = f"llvm.fmuladd.v{LANES}f32", [a, b, sums]
-    if paired and has_feature("avx512bf16"):  # elsewhere this variant is compiled and never run
-        name = "llvm.x86.avx512bf16.dpbf16ps.512"
-        args = [sums, builder.bitcast(a, _PAIRS), builder.bitcast(b, _PAIRS)]
-    kind = ir.FunctionType(_WORDS, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+def _add_floats(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+    return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, a, b, sums)
 
 
-def _block_product(paired: bool) -> Any:
-    """_ROWS rows of `multiply`, unrolled so that their sums just fill the vector registers."""
+def _add_bfloat16(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+    if not has_feature("avx512bf16"):  # it is compiled all the same, and never run
+        return sums
+    pairs = (builder.bitcast(x, ir.VectorType(_BFloat(), 2 * LANES)) for x in (a, b))
+    return _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, sums, *pairs)
+
+
+def _short_products(builder: Any, a: Any, b: Any) -> Any:
+    a, b = (builder.bitcast(x, _SHORTS) for x in (a, b))
+    return _multiply_pairs(builder, a, b, ("pmaddw.d", "pmadd.wd"))
+
+
+def _add_int16(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+    return builder.add(sums, _short_products(builder, a, b))  # LLVM makes this one VNNI instruction
+
+
+def _add_codes(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+    if sums.type == _INTS:
+        quads = (builder.bitcast(x, _INTS) for x in (a, b))
+        return _call(builder, "llvm.x86.avx512.vpdpbusd.512", _INTS, sums, *quads)
+    a, b = (builder.bitcast(x, _BYTES) for x in (a, b))
+    return builder.add(sums, _multiply_pairs(builder, a, b, ("pmaddubs.w", "pmadd.ub.sw")))
+
+
+def _as_floats(builder: Any, sums: Any) -> Any:
+    if sums.type == _SHORTS:
+        sums = _short_products(builder, sums, _SHORTS([1] * _SHORTS.count))
+    return builder.sitofp(sums, _FLOATS) if sums.type == _INTS else sums
+
+
+def _product(add_products: Any, sum_type: Any) -> Any:
+    """Makes `multiply(out, a, steps, b, depth, fresh)`, which does
+
+        out[row] += the sum over i < depth of a.flat[row * steps[0] + i * steps[1]] * b[i]
+
+    `out` and `b` are panels. `depth`, in words, and the rows of `out` are multiples of four.
+    `fresh` starts `out` from zero.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        """_ROWS rows, with so many lanes at a time that their sums stay in registers."""
         out, a, row_step, depth_step, b, depth, fresh = args
 
         def at(address: Any, kind: Any, *offsets: Any) -> Any:
@@ -57,72 +104,81 @@ def _block_product(paired: bool) -> Any:
                 pointer = builder.gep(pointer, [offset])
             return builder.bitcast(pointer, kind.as_pointer())
 
-        def spread(word: Any) -> Any:
-            first = builder.insert_element(_WORDS(ir.Undefined), word, _I32(0))
-            return builder.shuffle_vector(first, first, ir.VectorType(_I32, LANES)(None))
+        def add_word(sums: dict[tuple[int, int], Any], lanes: range, index: Any) -> None:
+            line = builder.mul(index, _I64(PANEL))
+            right = [builder.load(at(b, _FLOATS, line, _I64(lane)), align=1) for lane in lanes]
+            for row in range(_ROWS):
+                steps = builder.mul(row_step, _I64(row)), builder.mul(depth_step, index)
+                word = builder.load(at(a, ir.FloatType(), *steps))
+                left = builder.insert_element(_FLOATS(ir.Undefined), word, _I32(0))
+                left = builder.shuffle_vector(left, left, _INTS(None))
+                for lane, factor in zip(lanes, right, strict=True):
+                    added = add_products(builder, builder.load(sums[row, lane]), left, factor)
+                    builder.store(added, sums[row, lane])
 
         wide = PANEL if has_feature("avx512f") else LANES
-        for first in range(0, PANEL, wide):
-            lanes = range(first, first + wide, LANES)
-            homes = {
-                (row, lane): at(out, _WORDS, _I64(row * PANEL + lane))
-                for row in range(_ROWS)
-                for lane in lanes
-            }
-            sums = {
-                key: cgutils.alloca_once_value(
-                    builder, builder.select(fresh, _WORDS(None), builder.load(home, align=1))
-                )
-                for key, home in homes.items()
-            }
-            with cgutils.for_range(builder, depth) as loop:
-                line = builder.mul(loop.index, _I64(PANEL))
-                right = [builder.load(at(b, _WORDS, line, _I64(lane)), align=1) for lane in lanes]
-                for row in range(_ROWS):
-                    steps = builder.mul(row_step, _I64(row)), builder.mul(depth_step, loop.index)
-                    left = spread(builder.load(at(a, ir.FloatType(), *steps)))
-                    for lane, factor in zip(lanes, right, strict=True):
-                        so_far = builder.load(sums[row, lane])
-                        added = _multiply_add(builder, paired, left, factor, so_far)
-                        builder.store(added, sums[row, lane])
-            for key, home in homes.items():
-                builder.store(builder.load(sums[key]), home, align=1)
+        with cgutils.for_range(builder, _I64(PANEL // wide)) as part:
+            first, lanes = builder.mul(part.index, _I64(wide)), range(0, wide, LANES)
+            b, out = (builder.add(x, builder.mul(first, _I64(4))) for x in (b, out))
+            places = [(row, lane) for row in range(_ROWS) for lane in lanes]
+            sums = {place: cgutils.alloca_once_value(builder, sum_type(None)) for place in places}
+            with cgutils.for_range_slice(builder, _I64(0), depth, _I64(_UNROLLED)) as (index, _):
+                for word in range(_UNROLLED):
+                    add_word(sums, lanes, builder.add(index, _I64(word)))
+            homes = [at(out, _FLOATS, _I64(row * PANEL + lane)) for row, lane in places]
+            totals = [_as_floats(builder, builder.load(sums[place])) for place in places]
+            with builder.if_else(fresh) as (replacing, adding):
+                with replacing:
+                    for total, home in zip(totals, homes, strict=True):
+                        builder.store(total, home, align=1)
+                with adding:
+                    for total, home in zip(totals, homes, strict=True):
+                        builder.store(
+                            builder.fadd(total, builder.load(home, align=1)), home, align=1
+                        )
 
     @intrinsic
-    def product(
-        typing: Any,
-        out: Any,
-        a: Any,
-        row_step: Any,
-        depth_step: Any,
-        b: Any,
-        depth: Any,
-        fresh: Any,
+    def block(
+        typing: Any, out: Any, a: Any, row_step: Any, step: Any, b: Any, depth: Any, fresh: Any
     ) -> Any:
         return types.void(*[types.int64] * 6, types.boolean), emit
 
-    return product
+    def multiply(
+        out: Array, a: Array, steps: tuple[int, int], b: Array, depth: int, fresh: bool
+    ) -> None:
+        for row in range(0, len(out), _ROWS):
+            target = np.int64(out.ctypes.data) + 4 * row * PANEL
+            left = np.int64(a.ctypes.data) + 4 * row * steps[0]
+            block(target, left, steps[0], steps[1], np.int64(b.ctypes.data), depth, fresh)
+
+    multiply.__qualname__ += add_products.__name__
+    return inline(multiply)
 
 
-_plain_block, _paired_block = _block_product(False), _block_product(True)
+_multiply_floats, _multiply_bfloat16 = (
+    _product(_add_floats, _FLOATS),
+    _product(_add_bfloat16, _FLOATS),
+)
+multiply_int16 = _product(_add_int16, _INTS)  # each sum must fit in int32
+# Four 2-bit codes in bytes times four int8, to a depth of at most MAX_QUADS.
+multiply_codes = _product(_add_codes, _INTS if has_feature("avx512vnni") else _SHORTS)
 
 
 @inline
 def multiply(
     out: Array, a: Array, steps: tuple[int, int], b: Array, depth: int, paired: bool, fresh: bool
 ) -> None:
-    """out[row] += the sum over i < depth of a.flat[row * steps[0] + i * steps[1]] * b[i].
+    """For `depth` float32, or as many bfloat16 that are `paired`."""
+    if paired:
+        _multiply_bfloat16(out, a, steps, b, depth // 2, fresh)
+    else:
+        _multiply_floats(out, a, steps, b, depth, fresh)
 
-    `out` and `b` are panels, and `out` has a multiple of four rows. `fresh` starts it from zero.
-    """
-    right = np.int64(b.ctypes.data)
-    for row in range(0, len(out), _ROWS):
-        target = np.int64(out.ctypes.data) + 4 * row * PANEL
-        left = np.int64(a.ctypes.data) + 4 * row * steps[0]
-        if paired:
-            _paired_block(target, left, steps[0], steps[1], right, depth // 2, fresh)
-        else:
-            _plain_block(target, left, steps[0], steps[1], right, depth, fresh)
+
+@inline
+def int16_pairs(low: Vec, high: Vec) -> Vec:
+    """Words of two numbers, to each of which ROUNDER has been added."""
+    return view((view(low, np.int32) & 0xFFFF) | (view(high, np.int32) << 16), np.float32)
 
 
 @inline

@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from ..buffers import Query, StoreBuffers
 from ..layout import FIRST, LOG2_E
-from ..tiles import Span, Tiles
+from ..tiles import Span, TilePages, Tiles
 from .cells import capped
 from .codec import cast, decode_pages
 
@@ -14,13 +14,14 @@ _BLOCK = 2048  # cells at once, which bounds temporary memory
 
 
 def attend_tiles(
-    store: StoreBuffers, query: Query, tiles: Tiles, chosen: Tensor, out: Tensor
+    store: StoreBuffers, query: Query, tiles: Tiles, chosen: TilePages, out: Tensor
 ) -> None:
     """Fills the tiles' positions of out [T, H * G, value_dim], from `query.q` [1, H * G, T, ...].
 
-    `chosen` is bool [H, tiles, pages]. A query that sees nothing gets zeros.
+    A query that sees nothing gets zeros.
     """
-    layout, heads = store.layout, len(chosen)
+    layout, heads = store.layout, len(chosen.counts)
+    pages, boosts = (part.expand(*chosen.counts.shape, -1) for part in chosen[:2])
     for tile, span in enumerate(tiles.spans):
         queries = query.q[0, :, span.start : span.end].float() * query.scale
         queries = pad(queries, (0, layout.width - layout.head_dim)).unflatten(0, (heads, -1))
@@ -30,15 +31,15 @@ def attend_tiles(
             peak = mass + torch.finfo(torch.float32).min
             if query.sinks is not None:
                 peak, mass = mass + query.sinks.view(heads, -1, 1, 1)[head], mass + 1
-            boosts = q.new_zeros(span.cells)
-            if tiles.boosts is not None:
-                paged = tiles.boosts[head, tile, : span.pages].repeat_interleave(layout.page)
-                boosts[FIRST : FIRST + len(paged)] = paged / LOG2_E
-            for cells, (k, v) in _blocks(store, tiles, span, head, chosen[head, tile]):
+            taken = head, tile, slice(int(chosen.counts[head, tile]))
+            added = q.new_zeros(span.cells)
+            paged = added[FIRST : FIRST + span.pages * layout.page].view(span.pages, layout.page)
+            paged[pages[taken]] = boosts[taken][:, None] / LOG2_E
+            for cells, (k, v) in _blocks(store, tiles, span, head, pages[taken]):
                 seen = cells <= own[:, None]
                 if tiles.visible is not None:
                     seen = tiles.visible[head % len(tiles.visible), tile, cells, : len(own)].T > 0
-                logits = capped(q @ k.T, query.softcap) + boosts[cells]
+                logits = capped(q @ k.T, query.softcap) + added[cells]
                 logits = logits.masked_fill(~seen, -torch.inf)
                 higher = torch.maximum(peak, logits.amax(-1, keepdim=True))
                 weights, shrink, peak = (logits - higher).exp(), (peak - higher).exp(), higher
@@ -49,14 +50,13 @@ def attend_tiles(
 
 
 def _blocks(
-    store: StoreBuffers, tiles: Tiles, span: Span, head: int, chosen: Tensor
+    store: StoreBuffers, tiles: Tiles, span: Span, head: int, listed: Tensor
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """The cells that a tile attends to: their numbers, and float32 [2, cells, width]."""
-    layout, device = store.layout, chosen.device
+    layout, device = store.layout, listed.device
     recent = range(FIRST + span.pages * layout.page, span.cells)
     for cells in torch.tensor([*range(min(FIRST, span.cells)), *recent]).to(device).split(_BLOCK):
         yield cells, tiles.raw[head][:, cells - tiles.skipped * (cells >= FIRST)].float()
-    listed = chosen[: span.pages].nonzero()[:, 0]
     for pages in listed.split(_BLOCK // layout.page) if len(listed) else ():
         places = [divmod(page, layout.group_pages) for page in pages.tolist()]
         groups = [(store.groups[tiles.row][group], within) for group, within in places]

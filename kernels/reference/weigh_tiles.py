@@ -3,7 +3,7 @@ from torch import Tensor
 
 from ..buffers import StoreBuffers
 from ..layout import LOG2_E, MINMAX, TWO_BIT, Layout
-from ..tiles import Tiles
+from ..tiles import Samples, Tiles
 from .cells import capped
 from .sketch import unpack_two_bit
 
@@ -11,33 +11,37 @@ _GROUPS = 64  # unpacked at once, which bounds temporary memory
 
 
 def weigh_tiles(
-    store: StoreBuffers, tiles: Tiles, samples: Tensor, raw_scores: Tensor, softcap: float
+    store: StoreBuffers, tiles: Tiles, samples: Samples, listed: Tensor | None
 ) -> Tensor:
     """float32 [H, tiles, pages]: the mean share of attention that a tile's samples give a page.
 
-    `samples` [H, tiles, n, width] and `softcap` are scaled to give logits in base 2. `raw_scores`
-    [H, tiles, n] is log2 of the mass of each sample's raw cells.
+    `listed` is int32 [H, tiles, n], ascending. With it a tile scans only those groups, as if there
+    were no others, and the result has only their pages. Its samples then come in whole panels.
+    A page that lies past a tile's stored pages weighs 0.
     """
-    layout, groups = store.layout, store.groups[tiles.row]
-    weights = samples.new_zeros(*samples.shape[:2], tiles.pages)
+    layout, groups, weights = store.layout, store.groups[tiles.row], []
+    if listed is None:
+        every = torch.arange(tiles.pages // layout.group_pages, device=samples.q.device)
+        listed = every.expand(*samples.q.shape[:2], -1)
     for tile, span in enumerate(tiles.spans):
-        scores, count = [], span.pages // layout.group_pages
-        for first in range(0, count, _GROUPS):
-            digests = [groups[index].digest for index in range(first, min(first + _GROUPS, count))]
-            sketches = torch.stack(digests, 1)[..., layout.sketch_at :]
-            logits = capped(_logits(layout, samples[:, tile], sketches), softcap)
-            scores.append((logits / LOG2_E).logsumexp(-1) * LOG2_E)
-        if scores:
-            weights[:, tile, : span.pages] = mean_shares(torch.cat(scores, -1), raw_scores[:, tile])
-    return weights
-
-
-def mean_shares(scores: Tensor, raw_scores: Tensor) -> Tensor:
-    """[..., n, pages] to [..., pages], spoiling `scores`. A sample with a NaN has no say."""
-    peak = torch.maximum(scores.amax(-1), raw_scores)
-    masses = scores.sub_(peak[..., None]).exp2_()
-    whole = masses.sum(-1) + (raw_scores - peak).exp2()
-    return masses.div_(whole[..., None]).nan_to_num_(0).mean(-2)
+        scores = []
+        for some in listed[:, tile].split(_GROUPS, 1):
+            digests = [
+                torch.stack([groups[group].digest[head] for group in own])
+                for head, own in enumerate(some.tolist())
+            ]
+            logits = _logits(
+                layout, samples.q[:, tile], torch.stack(digests)[..., layout.sketch_at :]
+            )
+            masses = (capped(logits, samples.softcap) / LOG2_E).logsumexp(-1)
+            later = (some * layout.group_pages >= span.pages).repeat_interleave(
+                layout.group_pages, 1
+            )
+            scores.append(masses.masked_fill(later[:, None], -torch.inf))
+        scores.append(samples.raw_scores[:, tile, :, None] / LOG2_E)
+        shares = torch.cat(scores, -1).softmax(-1).nan_to_num(0)  # a sample with a NaN has no say
+        weights.append(shares[..., :-1].mean(1))
+    return torch.stack(weights, 1)
 
 
 def _logits(layout: Layout, q: Tensor, sketches: Tensor) -> Tensor:

@@ -2,10 +2,12 @@
 
 Sizes that follow the pool, the capacity or the number of queries are never constants: one binary
 serves them all, so they cannot change the order of a sum. Loops with a run-time bound are `while`
-loops, which every supported interpreter runs.
+loops or `pipelined` ones, which every supported interpreter runs.
 """
 
+from collections.abc import Iterator
 from functools import cache
+from typing import Any
 
 import torch
 import triton
@@ -57,6 +59,23 @@ def capability() -> int | None:
 def before_ampere() -> bool:
     """On those GPUs Triton uses no tensor cores, and cannot multiply int8."""
     return (capability() or 80) < 80
+
+
+def stages(lookups: int = 0) -> int:
+    """For a `pipelined` loop to load two turns ahead, if it finds its addresses by this many loads
+    in a row. Asynchronous copies came with Ampere."""
+    return 3 + 2 * lookups if (capability() or 0) >= 80 else 1
+
+
+def _interpreted_range(start: Any, end: Any, step: Any, num_stages: int) -> Iterator[Any]:
+    """Triton 3.6's interpreter fails on a `for` whose bound is a tensor."""
+    while start < end:
+        yield start
+        start += step
+
+
+# Triton loads ahead in a `for` loop with stages, and never in a `while` loop.
+pipelined: Any = _interpreted_range if triton.knobs.runtime.interpret else tl.range
 
 
 def marked_heads(choice: Choice) -> int:

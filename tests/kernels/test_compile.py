@@ -8,10 +8,16 @@ from kvstream_torch.kernels.backend import Kernels
 from kvstream_torch.kernels.triton.group_logits import WARPS
 from tests.helpers import output_of
 
-EVERY_KERNEL = {*Kernels.__annotations__, "merge", "stage", "attend_pages", "estimate"}
+EVERY_KERNEL = {
+    *Kernels.__annotations__,
+    "merge",
+    "estimate",
+    "score_pages",
+    "stage",
+    "attend_pages",
+}
 SHARED_BYTES = {"sm_61": 48 * 1024, "gfx942": 64 * 1024, "gfx1100": 64 * 1024}
-# Bytes. A few addresses wait on the stack while the loop runs, which does not touch them.
-SPILLED = {("sm_80", "attend_pages"): 64, ("sm_80", "attend_tiles"): 64}
+SPILLED = {("sm_80", "attend_tiles"): 128}  # bytes, in the short loop over a tile's raw cells
 
 
 @pytest.mark.parametrize(
@@ -34,5 +40,9 @@ def test_every_kernel_compiles(target):
     if tuned:
         assert report["default+"]["scan"]["tensor_cores"]
         assert report["default+"]["attend"]["tensor_cores"]
+    for name in ("attend_pages", "attend_tiles") if target in ("sm_80", "sm_89", "sm_90") else ():
+        facts = report["default+"][name]
+        assert facts["pipelined"] and facts["tensor_cores"], name
+        assert facts["spilled"] <= SPILLED.get((target, name), 0), name
     if target == "sm_90":
         assert report["default+"]["scan"]["loop"] <= 300 * WARPS.value  # a turn takes WARPS groups

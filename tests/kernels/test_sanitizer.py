@@ -55,6 +55,6 @@ def test_no_kernel_races_or_leaves_its_buffers(options, poison):
             own = {"indices": indices} if "selector" in options and not options["selector"] else {}
             out = stream(*part(qkv, start, end), mask=mask[:, start:end], **own)
             assert out[1].isfinite().all()
-    skipped = {"scan", "sketch", "weigh_tiles"} if own else {"mark"}
+    skipped = {"scan", "sketch", "weigh_tiles", "choose_tiles"} if own else {"mark"}
     assert {launch.name[1:] for launch in launches} >= set(Kernels.__annotations__) - skipped
     assert stream.stats().overflows

@@ -6,6 +6,9 @@ import pytest
 import torch
 
 from kvstream_torch.kernels.backend import load_kernels
+from kvstream_torch.kernels.buffers import Query
+from kvstream_torch.kernels.tiles import Quota, Samples, Span, TilePages, Tiles
+from kvstream_torch.kernels.triton import staging
 from tests.helpers import TRITON, device_of, filled, part, random_qkv, relative_error
 
 CASES = {  # dtype, head size, query heads for each KV head, options
@@ -25,11 +28,11 @@ def test_each_kernel_of_a_prefill(backend, format, monkeypatch):
     dtype, dim, members, options = CASES[format]
     heads = 2 if backend == "cpu" or format in ("fp16", "k8v4") else 1
     qkv = random_qkv(PAST + TOKENS, 1, heads, members, dim, dtype, backend)
-    stream = filled(qkv, PAST, backend=backend, format=format, budget=256, **options)
+    options = {"budget": 256, "threshold": 0.08, "tail": "drop", **options}  # about half the pages
+    stream = filled(qkv, PAST, backend=backend, format=format, **options)
     ours, reference, compared = load_kernels(backend), load_kernels("reference"), []
     tolerance = 1e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps
-    if backend == "triton":
-        monkeypatch.setattr("kvstream_torch.kernels.triton.attend_tiles._STAGE_BYTES", 30_000)
+    monkeypatch.setattr(staging, "_PIECE_BYTES", 15_000)
 
     def weigh_tiles(*args):
         weights = ours.weigh_tiles(*args)
@@ -37,8 +40,7 @@ def test_each_kernel_of_a_prefill(backend, format, monkeypatch):
         return weights
 
     def attend_tiles(store, query, tiles, chosen, out):
-        chosen = chosen & (torch.rand(chosen.shape, device=chosen.device) < 0.4)
-        tiles.boosts = 4 * torch.rand(chosen.shape, device=chosen.device)
+        chosen = chosen._replace(boosts=4 * torch.rand_like(chosen.boosts))
         own, expected = (
             slice(tiles.spans[0].start, tiles.spans[-1].end),
             out.fill_(torch.nan).clone(),
@@ -57,3 +59,71 @@ def test_each_kernel_of_a_prefill(backend, format, monkeypatch):
     }
     stream(*part(qkv, PAST), **extras.get(format, {}))
     assert compared == [True] * (1 if format == "k8v4" else 2)
+
+
+def tiles_of(pages, page=16, raw=None, backend="cpu"):
+    """A tile of 20 queries for each count of stored pages."""
+    cells = 16 + max(pages) * page + 20 * len(pages)
+    spans = [Span(20 * at, 20 * at + 20, count, cells) for at, count in enumerate(pages)]
+    bounds = torch.tensor(spans, dtype=torch.int32, device=device_of(backend))
+    return Tiles(0, spans, bounds, cells - 20 * len(pages), raw, max(pages) * page, None)
+
+
+@pytest.mark.parametrize("backend", ["cpu", TRITON])
+@pytest.mark.parametrize(
+    ("dim", "samples", "softcap", "listed"),
+    [(80, 16, 0.0, None), (48, 48, 4.0, None), (144, 64, 0.0, [[0, 2], [0, 1], [1, 3]])],
+)
+def test_rough_weights_of_tiles_that_share_a_scan(backend, dim, samples, softcap, listed):
+    _, k, _ = qkv = random_qkv(400, heads=2, dim=dim, backend=backend)
+    k.mul_(torch.rand_like(k[:, :, :1]) * 2).add_(torch.randn_like(k[:, :, :1]))
+    store = filled(qkv, 400, backend=backend, budget=256)._rows.layer.store
+    tiles = tiles_of([12, 12, 16] if not listed else [8, 16, 16], raw=k, backend=backend)
+    q = 2 * dim**-0.5 * torch.randn(2, 3, samples, dim).to(k)
+    q[0, 1, 3] = torch.nan
+    given = Samples(q, torch.randn(2, 3, samples).to(k), softcap, rough=True)
+    listed = listed and torch.tensor([listed] * 2, dtype=torch.int32, device=k.device)
+    weights = load_kernels(backend).weigh_tiles(store, tiles, given, listed)
+    expected = load_kernels("reference").weigh_tiles(store, tiles, given, listed)
+    assert not expected[:, 0, -4:].any() and expected[:, 2].all()
+    torch.testing.assert_close(weights, expected, rtol=0.03, atol=0)
+
+
+@pytest.mark.parametrize("backend", ["cpu", TRITON])
+@pytest.mark.parametrize("sample", [False, True])
+def test_the_choice_of_pages_is_the_references(backend, sample):
+    """Tiles that take all, the most, what the threshold says and the least, with many ties."""
+    tiles = tiles_of([30, 1100, 2500, 1500], backend=backend)
+    sizes = torch.tensor([1, 9, 0.03 if sample else 0.1, 1e-4])
+    weights = (16 * torch.rand(2, 4, 2500) ** 8).round() * sizes[:, None]
+    weights = (weights * (torch.arange(2500) < tiles.bounds[:, 2:3].cpu())).to(device_of(backend))
+    quota = Quota(least=40, most=600, threshold=1.01, sample=sample, reach=2)
+    chosen = load_kernels(backend).choose_tiles(tiles, weights, quota)
+    expected = load_kernels("reference").choose_tiles(tiles, weights, quota)
+    counts = expected.counts[0].tolist()
+    assert counts[:2] + counts[3:] == [30, 600, 40] and 40 < counts[2] < 600
+    assert chosen.pages.equal(expected.pages) and chosen.counts.equal(expected.counts)
+    assert expected.boosts.any() == sample
+    torch.testing.assert_close(chosen.boosts, expected.boosts)
+
+
+@pytest.mark.parametrize("softcap", [0.0, 5.0])
+@pytest.mark.parametrize("flat", [False, True])
+def test_int16_products_round_about_as_fp16_does(softcap, flat, monkeypatch):
+    """Flat attention to equal values makes the largest sums that int32 must hold."""
+    q, k, v = qkv = random_qkv(1100, members=3, dim=80)
+    k[..., 3] += 10
+    v[..., 5] *= 1e3
+    if flat:
+        q[:], k[:], v[:] = 1, 1, -7
+    store = filled(qkv, 1100, format="fp16", budget=256)._rows.layer.store
+    tiles = tiles_of([60], raw=torch.stack([k[0, :, :36], v[0, :, :36]], 1))
+    pages = torch.arange(3, 60, 2, dtype=torch.int32)[None, None]
+    counts = torch.tensor([[29], [22]], dtype=torch.int32)
+    chosen = TilePages(pages, (not flat) * 5 * torch.rand(pages.shape), counts, sampled=True)
+    query, outs = Query(q[:, :, :20], 0.2, softcap, None), torch.empty(2, 20, 6, 80)
+    monkeypatch.setattr("kvstream_torch.kernels.cpu.attend_tiles.FAST_INT16", True)
+    for backend, out in zip(("cpu", "reference"), outs, strict=True):
+        load_kernels(backend).attend_tiles(store, query, tiles, chosen, out)
+    errors = (outs[0] - outs[1]).norm(dim=(0, 1)) / outs[1].norm(dim=(0, 1))
+    assert errors.max() < 1e-3 and (flat or errors.min() > 1e-5)  # and float32 did not run

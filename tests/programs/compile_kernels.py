@@ -65,6 +65,8 @@ def describe(kernel):
         "wide_loads": len(re.findall(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", ptx)),
         "byte_loads": len(re.findall(r"ld\.global\S*\.b8", ptx)),
         "tensor_cores": "mma" in ptx,
+        # A wait that leaves copies in flight: a later turn's loads overlap this one's products.
+        "pipelined": bool(re.search(r"cp\.async\.wait_group\s+(0x)?[1-9]", ptx)),
     }
 
 

@@ -8,9 +8,10 @@ from torch import Tensor
 from ..._base.options import Options
 from ..._base.tensors import on_device
 from ...kernels.buffers import Query
+from ...kernels.tiles import Tiles
 from ..store import Store
 from . import fused
-from .choice import choose_pages, marked_cells
+from .choice import choose_pages, every_page, marked_cells
 from .ending import ending_tokens
 from .tiling import Tiling
 
@@ -59,16 +60,26 @@ def prefill(
         fused.attend(store, row, past, held, query, kv, out)
         seen = len(out) * (2 * end - len(out) + 1) // 2
         return heads * on_device([seen, len(out)], out.device, torch.int64)
+    # Logits before the ending start no answer. tail="drop" chooses as release 0.2 did all the same.
+    answers = ending > 0 or not options.rule(store.layout).sample
     tally = torch.zeros(2, dtype=torch.int64, device=out.device)
-    tiling = Tiling(store, row, past, held, kv, len(out), budget, ending, named is not None)
-    for tiles in tiling:
-        if named is None:
-            chosen = choose_pages(store, options, query, tiles, budget, tiling.ends(tiles.spans[0]))
-        else:
+    for tiles in Tiling(store, row, past, held, kv, len(out), budget, answers, named is not None):
+        if named is not None:
             tiles.visible, chosen = marked_cells(store, tiles, named)
+        elif 0 < budget < tiles.spans[0].cells and tiles.spans[0].pages:
+            chosen = choose_pages(store, options, query, tiles, len(out) - ending)
+        else:
+            chosen = every_page(tiles)
         store.kernels.attend_tiles(store, query, tiles, chosen, out)
-        start, stop, stored, _ = tiles.bounds.long().unbind(1)
-        left_out = (heads * stored - chosen.sum((0, 2))) * store.layout.page
-        before = heads * (2 * tiles.first_cell + start + stop + 1) - 2 * left_out
-        tally += torch.stack([(stop - start) * before // 2, heads * (stop - start)]).sum(1)
+        tally += _attended(tiles, chosen.counts, store.layout.page)
+    return tally
+
+
+def _attended(tiles: Tiles, counts: Tensor, page: int) -> Tensor:
+    raw = queries = 0
+    for start, end, pages, _ in tiles.spans:
+        raw += (end - start) * (2 * (tiles.first_cell - pages * page) + start + end + 1) // 2
+        queries += end - start
+    tally = on_device([len(counts) * raw, len(counts) * queries], counts.device, torch.int64)
+    tally[0].add_((counts * (tiles.bounds[:, 1] - tiles.bounds[:, 0])).sum(), alpha=page)
     return tally

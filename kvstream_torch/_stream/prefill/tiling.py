@@ -6,19 +6,23 @@ from itertools import groupby, pairwise
 import torch
 from torch import Tensor
 
+from ..._base.tensors import on_device
 from ...kernels.layout import FIRST, first_recent, sealed_groups
 from ...kernels.tiles import TILE, Span, Tiles
 from ..store import Store
 from .nonfinite import move_faults_to_keys
 
-_MOST_TILES = 64  # in a batch: enough to fill a GPU, and to share each page that crosses the bus
-_MOST_WEIGHTS = 2**22  # in a batch: one for each KV head, tile and page
+_MOST_TILES = 65  # in a batch, for which a page crosses the bus once: a GPU's default chunk
 _MARKED_TILE = 32  # a caller's selection costs a byte for each cell and query of a tile
 _MOST_MARKS = 2**25
 
 
 class Tiling:
-    """Iterates over batches. A batch's tiles all select or not, and all end the prompt or not."""
+    """Iterates over batches. A batch's tiles all select or all do not.
+
+    `answers` says that the last query's logits may start an answer. That query is then a tile of
+    its own, so that its pages are chosen for it alone.
+    """
 
     def __init__(
         self,
@@ -29,34 +33,30 @@ class Tiling:
         kv: tuple[Tensor, Tensor],
         queries: int,
         budget: int,
-        ending: int,
+        answers: bool,
         marked: bool,
     ) -> None:
         self.store, self.row, self.past, self.held, self.kv = store, row, past, held, kv
-        self.queries, self.budget, self.ending, self.marked = queries, budget, ending, marked
+        self.queries, self.budget, self.answers, self.marked = queries, budget, answers, marked
         self.end = past + kv[0].shape[1]
         self.first_cell = self.end - queries
 
     def __iter__(self) -> Iterator[Tiles]:
         raw, skipped = self._raw_cells(), first_recent(self.past) - FIRST
-        heads, page = len(raw), self.store.layout.page
-        most = _MOST_MARKS // _MARKED_TILE if self.marked else _MOST_WEIGHTS * page
-        at_once = min(max(most // (heads * self.end), 1), _MOST_TILES)
-        for _, alike in groupby(self._spans(), lambda s: (0 < self.budget < s.cells, self.ends(s))):
+        at_once = _MOST_TILES
+        if self.marked:
+            at_once = min(max(_MOST_MARKS // (_MARKED_TILE * len(raw) * self.end), 1), at_once)
+        for _, alike in groupby(self._spans(), lambda s: 0 < self.budget < s.cells and s.pages > 0):
             spans = list(alike)
             for first in range(0, len(spans), at_once):
                 some = spans[first : first + at_once]
-                bounds = torch.tensor(some, dtype=torch.int32).to(raw.device, non_blocking=True)
+                bounds = on_device(some, raw.device, torch.int32)
                 yield Tiles(self.row, some, bounds, self.first_cell, raw, skipped, None)
-
-    def ends(self, span: Span) -> bool:
-        """Whether the tile reaches into the prompt's ending."""
-        return span.end > self.queries - self.ending
 
     def _spans(self) -> Iterator[Span]:
         cuts = {*range(0, self.queries, _MARKED_TILE if self.marked else TILE), self.queries}
-        if 0 < self.budget < self.end:
-            cuts.add(self.queries - 1)  # its logits start the answer, so it selects for itself
+        if self.answers and 0 < self.budget < self.end:
+            cuts.add(self.queries - 1)
         for start, end in pairwise(sorted(cuts)):
             # A caller may name any cell, even a later one.
             cells = self.end if self.marked else self.first_cell + end
