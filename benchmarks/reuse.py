@@ -5,9 +5,11 @@
 questions  the time to the first token of a first question, a second, and one in a new process
 overhead   whole requests with nothing to reuse, taking turns with a plain StreamingCache
 limits     mixed requests under small limits; bytes need no trained weights, so the model is tiny
+crowd      a request's time with 100 and with 3,000 other prompts kept, also on a tiny model
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import random
@@ -16,6 +18,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +28,14 @@ import transformers
 from kvstream_torch import StreamingCache, enable
 from kvstream_torch._cli.text import read_text
 from kvstream_torch._hf.feeding import cache_keyword, default_chunk
+from kvstream_torch._hf.identity import ModelState
 
 QUESTIONS = (
     "What is this text about? Answer in one sentence.",
     "Name three people or places that it mentions.",
     "Which event is described last?",
 )
-PARTS = ("questions", "overhead", "limits")
+PARTS = ("questions", "overhead", "limits", "crowd")
 ANSWER_TOKENS = 16
 
 
@@ -194,6 +198,36 @@ def limits(args: argparse.Namespace) -> dict[str, int]:
         return serve_mixed(model, mixed_prompts(text, 200, 2000), Path(folder), 2**23, 2**24)
 
 
+def crowd(args: argparse.Namespace) -> dict[str, Any]:
+    """Every prompt has 180 tokens, of which the first 30 are the same. The requests take turns."""
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=96, num_hidden_layers=2, **shape)
+    system, seconds, models = torch.randint(3, 96, (30,)), {}, {}
+
+    def another() -> torch.Tensor:
+        return torch.cat([system, torch.randint(3, 96, (150,))])
+
+    def request(model: Any, ids: torch.Tensor) -> float:
+        return timed_request(model, ids.tolist(), min_new_tokens=1, max_new_tokens=1)["request_s"]
+
+    with ExitStack() as stack:
+        for tier, count in itertools.product(("ram", "disk"), (100, 3000)):
+            model = models[tier, count] = transformers.LlamaForCausalLM(config).eval()
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            where = {"reuse_ram": 0, "reuse_dir": folder} if tier == "disk" else {}
+            library = stack.enter_context(enable(model, **where))._library
+            request(model, ids := another())
+            scope = library.scope(ModelState(model), "")
+            snapshots = library.find(scope, ids.int().numpy()).snapshots
+            for _ in range(count - 1):  # one prompt's keys stand for all, which fills it quickly
+                library.keep(scope, another().int().numpy(), snapshots)
+        for _, (case, model) in itertools.product(range(25), models.items()):
+            seconds.setdefault(case, []).append(request(model, another()))
+    medians = {case: statistics.median(times) for case, times in seconds.items()}
+    ratios = {f"{tier}_ratio": medians[tier, 3000] / medians[tier, 100] for tier in ("ram", "disk")}
+    return {f"{tier}_{count}_s": median for (tier, count), median in medians.items()} | ratios
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -208,7 +242,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     args = parser.parse_args()
-    for part in (questions, overhead, limits):
+    for part in (questions, overhead, limits, crowd):
         if part.__name__ in args.parts:
             print(json.dumps({part.__name__: part(args)}, indent=2), flush=True)
 
