@@ -11,12 +11,15 @@ from ..kernels.layout import MAX_QUERIES
 from .backends import choose_backend
 from .stream import KVStream
 
-# Past all three of these, a longer context runs no kernel that a shorter one does not: the scan
-# has gained its first pass, and a dense prefill no longer expands the past for PyTorch.
-_LONG_BUDGETS, _LONG_TOKENS, _LONG_BYTES = 5, 2**14, 2**27
-# Tokens, and whether a mask comes with them: a chunk of a prompt, a draft and two decode steps.
-_CALLS = ((3 * MAX_QUERIES, False), (2, False), (1, False), (1, True))
+# Past all three of these, a longer context runs no kernel that a shorter one does not: both scans
+# have gained their first pass, and a dense prefill no longer expands the past for PyTorch.
+_LONG_BUDGETS, _LONG_TOKENS, _LONG_BYTES = 9, 2**15, 2**27
+# Tokens, whether a mask comes with them, and whether much of the prompt follows: an early chunk,
+# the last chunk, a draft and two decode steps.
+_CHUNKS = ((3 * MAX_QUERIES, False, True), (3 * MAX_QUERIES, False, False))
+_CALLS = (*_CHUNKS, (2, False, False), (1, False, False), (1, True, False))
 _APPENDED = 4096  # tokens at a time
+_MORE_PROMPT = 8192  # tokens; more than a prompt's ending
 
 
 class AttentionShape(NamedTuple):
@@ -56,7 +59,8 @@ def warm_up(
         while stream.length < past:
             kv = zeros(shape.kv_heads, min(past - stream.length, _APPENDED))
             stream.append(kv, kv)
-        for count, masked in _CALLS:
+        for count, masked, more_prompt in _CALLS:
+            stream._prompt_length = stream.length + _MORE_PROMPT if more_prompt else None
             q, kv = zeros(shape.query_heads, count), zeros(shape.kv_heads, count)
             indices = q.new_zeros(1, count, 1, dtype=torch.int32) if shape.indexed else None
             mask = q.new_ones(1, count, dtype=torch.bool) if masked else None

@@ -27,7 +27,9 @@ from tests.hf.models import build
 from tests.hf.tokenizer import byte_tokenizer
 
 CPU, SHAPE = torch.device("cpu"), AttentionShape(kv_heads=2, query_heads=4, head_dim=32)
-SETTINGS = [{"budget": 256}, {"budget": 2048, "evict": "forecast"}, {"budget": None}]
+LONGEST = 40_000
+SETTINGS = [{"budget": 256, "tail": "sample"}, {"budget": 4096, "tail": "sample"}, {"budget": None}]
+SETTINGS += [{"budget": 2048, "evict": "forecast", "tail": "drop"}]
 SETTINGS += [{"budget": 256, "prefill": "dense", "selector": "minmax", "format": "q4"}]
 
 
@@ -53,10 +55,11 @@ def binaries(monkeypatch):
 
 def varied_jobs(options, longest):
     """Lengths, batches and strides that Triton would specialise on: 1, multiples of 16, others."""
-    for batch, past in ((1, 0), (3, 1), (16, 333), (1, 2 * 2048), (2, longest - 400)):
+    for batch, past in ((1, 0), (3, 1), (16, 333), (1, 2 * 2048), (2, longest - 600)):
         stream = KVStream(2, 32, **options)
         stream.append(*torch.zeros(2, batch, 2, past, 32))
-        for tokens in (129, 1, 64, 17, 16, 5, 1):
+        for tokens in (300, 129, 1, 64, 17, 16, 5, 1):
+            stream._prompt_length = 2 * longest if tokens == 300 else None  # far from its ending
             q, k, v = random_qkv(tokens + 1, batch)
             stream(q[:, :, 1:], k[:, :, 1:], v[:, :, :-1])
         stream(*random_qkv(1, batch), mask=torch.arange(batch)[:, None] < 1)
@@ -72,10 +75,10 @@ def varied_jobs(options, longest):
 @pytest.mark.parametrize("options", SETTINGS, ids=str)
 def test_no_length_or_batch_needs_another_triton_binary(options, binaries):
     options = options | {"backend": "triton"}
-    warm_up(Options.parse(**options), SHAPE, torch.float32, CPU, 20_000)
+    warm_up(Options.parse(**options), SHAPE, torch.float32, CPU, LONGEST)
     assert {"_seal", "_attend", "_resolve"} <= {*binaries}
     binaries.clear()
-    varied_jobs(options, 20_000)
+    varied_jobs(options, LONGEST)
     assert binaries == []
 
 
@@ -98,8 +101,8 @@ def cpu_kernels_of(work):
 @pytest.mark.parametrize("options", SETTINGS, ids=str)
 def test_no_length_or_batch_needs_another_cpu_kernel(options):
     parsed = Options.parse(**options)
-    warmed = cpu_kernels_of(lambda: warm_up(parsed, SHAPE, torch.float32, CPU, 20_000))
-    assert {"_seal", "_attend"} <= cpu_kernels_of(lambda: varied_jobs(options, 20_000)) <= warmed
+    warmed = cpu_kernels_of(lambda: warm_up(parsed, SHAPE, torch.float32, CPU, LONGEST))
+    assert {"_seal", "_attend"} <= cpu_kernels_of(lambda: varied_jobs(options, LONGEST)) <= warmed
 
 
 def test_a_dense_prefill_is_warmed_for_a_past_too_long_to_expand():
