@@ -88,8 +88,10 @@ class DamagedFileError(ValueError):
         self.path, self.cause = path, cause
 
     def __str__(self) -> str:
-        what = f"{self.path} is damaged, cut short or not a saved cache"
-        return f"{what} ({self.cause}); prefill and save again"
+        return (
+            f"{self.path} is damaged, cut short or not a saved cache ({self.cause}); if it is "
+            "compressed or a Git LFS pointer, get the original, or else prefill and save again"
+        )
 
 
 class Archive:
