@@ -35,7 +35,7 @@ ROUNDER = np.float32(1.5 * 2**23)
 # Whether int16 products beat float32. AVX-512 without VNNI has no spare port for their additions.
 FAST_INT16 = has_feature("avx512vnni") or (has_feature("avx2") and not has_feature("avx512f"))
 
-_ROWS, _UNROLLED = 4, 4  # rows of a product computed at once, and words of the sum in a turn
+_UNROLLED = 2  # words of a sum in one turn of the loop
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_I32, LANES)
 _SHORTS, _BYTES = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(ir.IntType(8), 4 * LANES)
@@ -85,18 +85,20 @@ def _as_floats(builder: Any, sums: Any) -> Any:
     return builder.sitofp(sums, _FLOATS) if sums.type == _INTS else sums
 
 
-def _product(add_products: Any, sum_type: Any) -> Any:
-    """Makes `multiply(out, a, steps, b, depth, fresh)`, which does
+def _product(add_products: Any, sum_type: Any, rows: int = 4, wide: int = LANES) -> Any:
+    """Makes `multiply(out, a, steps, b, depth, fresh, lanes)`, which does
 
         out[row] += the sum over i < depth of a.flat[row * steps[0] + i * steps[1]] * b[i]
 
     `out` and `b` are panels. `depth`, in words, and the rows of `out` are multiples of four.
-    `fresh` starts `out` from zero.
+    `fresh` starts `out` from zero. Only the first `lanes` are sure to be computed. The sums of
+    `rows` rows and `wide` lanes stay in registers.
     """
+    if has_feature("avx512f"):
+        rows, wide = 4, PANEL
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        """_ROWS rows, with so many lanes at a time that their sums stay in registers."""
-        out, a, row_step, depth_step, b, depth, fresh = args
+        out, a, row_step, depth_step, b, depth, wanted, fresh = args
 
         def at(address: Any, kind: Any, *offsets: Any) -> Any:
             pointer = builder.inttoptr(address, ir.FloatType().as_pointer())
@@ -107,7 +109,7 @@ def _product(add_products: Any, sum_type: Any) -> Any:
         def add_word(sums: dict[tuple[int, int], Any], lanes: range, index: Any) -> None:
             line = builder.mul(index, _I64(PANEL))
             right = [builder.load(at(b, _FLOATS, line, _I64(lane)), align=1) for lane in lanes]
-            for row in range(_ROWS):
+            for row in range(rows):
                 steps = builder.mul(row_step, _I64(row)), builder.mul(depth_step, index)
                 word = builder.load(at(a, ir.FloatType(), *steps))
                 left = builder.insert_element(_FLOATS(ir.Undefined), word, _I32(0))
@@ -116,11 +118,10 @@ def _product(add_products: Any, sum_type: Any) -> Any:
                     added = add_products(builder, builder.load(sums[row, lane]), left, factor)
                     builder.store(added, sums[row, lane])
 
-        wide = PANEL if has_feature("avx512f") else LANES
-        with cgutils.for_range(builder, _I64(PANEL // wide)) as part:
-            first, lanes = builder.mul(part.index, _I64(wide)), range(0, wide, LANES)
+        lanes = range(0, wide, LANES)
+        with cgutils.for_range_slice(builder, _I64(0), wanted, _I64(wide)) as (first, _):
             b, out = (builder.add(x, builder.mul(first, _I64(4))) for x in (b, out))
-            places = [(row, lane) for row in range(_ROWS) for lane in lanes]
+            places = [(row, lane) for row in range(rows) for lane in lanes]
             sums = {place: cgutils.alloca_once_value(builder, sum_type(None)) for place in places}
             with cgutils.for_range_slice(builder, _I64(0), depth, _I64(_UNROLLED)) as (index, _):
                 for word in range(_UNROLLED):
@@ -139,27 +140,27 @@ def _product(add_products: Any, sum_type: Any) -> Any:
 
     @intrinsic
     def block(
-        typing: Any, out: Any, a: Any, row_step: Any, step: Any, b: Any, depth: Any, fresh: Any
+        typing: Any, out: Any, a: Any, row: Any, step: Any, b: Any, depth: Any, n: Any, fresh: Any
     ) -> Any:
-        return types.void(*[types.int64] * 6, types.boolean), emit
+        return types.void(*[types.int64] * 7, types.boolean), emit
 
     def multiply(
-        out: Array, a: Array, steps: tuple[int, int], b: Array, depth: int, fresh: bool
+        out: Array, a: Array, steps: tuple[int, int], b: Array, depth: int, fresh: bool, lanes: int
     ) -> None:
-        for row in range(0, len(out), _ROWS):
+        for row in range(0, len(out), rows):
             target = np.int64(out.ctypes.data) + 4 * row * PANEL
             left = np.int64(a.ctypes.data) + 4 * row * steps[0]
-            block(target, left, steps[0], steps[1], np.int64(b.ctypes.data), depth, fresh)
+            block(target, left, steps[0], steps[1], np.int64(b.ctypes.data), depth, lanes, fresh)
 
     multiply.__qualname__ += add_products.__name__
     return inline(multiply)
 
 
-_multiply_floats, _multiply_bfloat16 = (
-    _product(_add_floats, _FLOATS),
-    _product(_add_bfloat16, _FLOATS),
-)
-multiply_int16 = _product(_add_int16, _INTS)  # each sum must fit in int32
+_multiply_floats = _product(_add_floats, _FLOATS)
+_multiply_bfloat16 = _product(_add_bfloat16, _FLOATS)
+# Each sum must fit in int32. A product takes two instructions, which leaves time for a load with
+# each, and none for more broadcasts.
+multiply_int16 = _product(_add_int16, _INTS, rows=1, wide=PANEL)
 # Four 2-bit codes in bytes times four int8, to a depth of at most MAX_QUADS.
 multiply_codes = _product(_add_codes, _INTS if has_feature("avx512vnni") else _SHORTS)
 
@@ -170,9 +171,9 @@ def multiply(
 ) -> None:
     """For `depth` float32, or as many bfloat16 that are `paired`."""
     if paired:
-        _multiply_bfloat16(out, a, steps, b, depth // 2, fresh)
+        _multiply_bfloat16(out, a, steps, b, depth // 2, fresh, PANEL)
     else:
-        _multiply_floats(out, a, steps, b, depth, fresh)
+        _multiply_floats(out, a, steps, b, depth, fresh, PANEL)
 
 
 @inline

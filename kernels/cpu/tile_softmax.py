@@ -167,13 +167,13 @@ def add_int16_block(softmax: TileSoftmax) -> None:
     _round_keys(softmax.keys, softmax.key_units)
     _round_values(softmax.values, softmax.value_units)
     for panel, sums in enumerate(softmax.sums):
-        multiply_int16(logits, softmax.keys, (width, 1), softmax.q_levels[panel], width // 2, True)
+        levels = softmax.q_levels[panel]
+        multiply_int16(logits, softmax.keys, (width, 1), levels, width // 2, True, PANEL)
         for lane in range(0, PANEL, LANES):
             _weigh_int16(softmax, panel, lane)
         for first in range(0, len(sums), LANES):
-            multiply_int16(
-                products, softmax.values[0, first:], (1, width), logits, BLOCK // 2, True
-            )
+            values = softmax.values[0, first:]
+            multiply_int16(products, values, (1, width), logits, BLOCK // 2, True, PANEL)
             for lane in range(0, PANEL, LANES):
                 shrink, share = load(softmax.factors, (0, lane)), load(softmax.factors, (1, lane))
                 for at in range(LANES):

@@ -129,7 +129,7 @@ def _weigh_share(layout: Layout, call: _Call, together: int, taken: Array) -> No
                 tile, sample = divmod(first + lane, samples)
                 for channel in range(width):
                     panel.q[channel, lane] = call.samples[head, tile, sample, channel]
-            _scan(layout, call, panel, head, scanned, scores)
+            _scan(layout, call, panel, head, scanned, scores[: lanes // BAND])
             for band in range(lanes // BAND):
                 tile, sample = divmod(first + band * BAND, samples)
                 own = scores[band, : _stored(layout, call, groups, tile) * layout.group_pages]
@@ -180,7 +180,7 @@ def _score_pages(layout: Layout, logits: Array, softcap: float, scores: Array, f
             store(logits, (cell, lane), capped(load(logits, (cell, lane)), softcap))
     for page in range(layout.group_pages):
         cells = range(page * layout.page, (page + 1) * layout.page)
-        for lane in range(0, PANEL, LANES):
+        for lane in range(0, len(scores) * BAND, LANES):
             peak, mass = splat(LOWEST, np.float32), zeros()
             for cell in cells:
                 peak = larger(load(logits, (cell, lane)), peak)
@@ -195,15 +195,15 @@ def _score_roughly(
 ) -> None:
     """Multiplies the codes as they are by int8 levels, as decoding's scan does."""
     _unpack(layout, sketch, panel)
-    lines, logits, quads = panel.lines, panel.logits, layout.width // 4
-    for lane in range(0, PANEL, LANES):
+    lines, logits, quads, lanes = panel.lines, panel.logits, layout.width // 4, len(scores) * BAND
+    for lane in range(0, lanes, LANES):
         unit, offset = _round_slopes(panel, lane)
         store(lines, (0, lane), unit)
         store(lines, (1, lane), offset)
     for quad in range(0, quads, MAX_QUADS):
-        depth = min(quads - quad, MAX_QUADS)
-        multiply_codes(logits, panel.codes[quad:], (1, GROUP), panel.levels[quad:], depth, not quad)
-    for lane in range(0, PANEL, LANES):
+        codes, levels, depth = panel.codes[quad:], panel.levels[quad:], min(quads - quad, MAX_QUADS)
+        multiply_codes(logits, codes, (1, GROUP), levels, depth, not quad, lanes)
+    for lane in range(0, lanes, LANES):
         unit, offset = load(lines, (0, lane)), load(lines, (1, lane))
         if softcap:
             for cell in range(GROUP):
@@ -285,7 +285,7 @@ def _bound_pages(
 ) -> None:
     box, width = memory(sketch, np.uint16), layout.width
     for page in range(layout.group_pages):
-        for lane in range(0, PANEL, LANES):
+        for lane in range(0, len(scores) * BAND, LANES):
             bound = zeros()
             for channel in range(width):
                 low = from_half(box[2 * page * width + channel])

@@ -58,7 +58,7 @@ def test_each_kernel_of_a_prefill(backend, format, monkeypatch):
         "k8v4": {"indices": torch.randint(-1, 436, (1, heads, TOKENS, 20)).to(device_of(backend))},
     }
     stream(*part(qkv, PAST), **extras.get(format, {}))
-    assert compared == [True] * (1 if format == "k8v4" else 2)
+    assert compared == [True] * (1 if format == "k8v4" else 3)
 
 
 def tiles_of(pages, page=16, raw=None, backend="cpu"):

@@ -43,9 +43,11 @@ def choose_pages(
 
 
 def _runs(tiles: Tiles, ending_from: int) -> Iterator[tuple[bool, Tiles]]:
-    """Tiles that are weighed together, and whether they are in the ending."""
+    """Tiles that are weighed together, and whether they are in the ending. A tile of one query
+    needs fewer samples, so it goes alone."""
     at_once, start = max(_MOST_WEIGHTS // (len(tiles.raw) * tiles.pages), 1), 0
-    for ending, alike in groupby(span.end > ending_from for span in tiles.spans):
+    kinds = ((span.end > ending_from, span.end - span.start == 1) for span in tiles.spans)
+    for (ending, _), alike in groupby(kinds):
         end = start + len(list(alike))
         for first in range(start, end, at_once):
             yield ending, tiles[first : min(first + at_once, end)]

@@ -1,5 +1,7 @@
 """How much of a tile's attention each stored page gets, estimated from the sketch."""
 
+from math import lcm
+
 import torch
 from torch import Tensor
 from torch.nn.functional import max_pool1d, pad
@@ -20,7 +22,11 @@ def page_weights(store: Store, query: Query, tiles: Tiles, shortlist: int, rough
     and divide the weight of those among their pages.
     """
     weigh, group_pages = store.kernels.weigh_tiles, store.layout.group_pages
-    count = round_up(query.q.shape[1] // len(tiles.raw) * TILE // SAMPLE_EVERY, PANEL)
+    members = query.q.shape[1] // len(tiles.raw)
+    if rough and all(span.end - span.start == 1 for span in tiles.spans):  # a sample for each head
+        alone = _samples(store, query, tiles, lcm(members, BAND), rough)
+        return weigh(store, tiles, alone, None)
+    count = round_up(members * TILE // SAMPLE_EVERY, PANEL)
     samples, groups = _samples(store, query, tiles, count, rough), tiles.pages // group_pages
     if (wanted := listed_groups(shortlist, groups)) == groups:
         return weigh(store, tiles, samples, None)
