@@ -1,4 +1,4 @@
-"""One layer's prefill after a long past: beside dense attention, beside decoding, and its memory.
+"""One layer's prefill after a long past: its time, its kernels' speeds, and its memory.
 
 Usage: python -m benchmarks.prefill [PART...] [--dtype NAME] [--options NAME=VALUE,...]
 
@@ -7,10 +7,13 @@ that it may. Each time therefore comes with its mean cells, and again with thres
 """
 
 import argparse
+from collections import defaultdict
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from statistics import median
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -71,6 +74,45 @@ def dense_ways(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Callable[[], Tensor
     }
 
 
+def as_the_past_grows(layer: RandomLayer, options: Options, past: int, turns: int) -> None:
+    """A call that is not announced as part of a prompt has its last eighth taken for an ending."""
+    inputs, pasts = layer.qkv(TOKENS), (past // 10, past)
+    streams = {str(own): layer.stream(options, own, 16 * TOKENS) for own in pasts}
+    print(f"{layer}, {TOKENS} tokens after {pasts[1]:,} against {pasts[0]:,}")
+    for label, later in (("a call alone", None), ("early in a prompt", 8 * TOKENS)):
+        for stream in streams.values():
+            stream._prompt_length = later and stream.length + later
+        steps = {name: repeatable(stream, *inputs) for name, stream in streams.items()}
+        short, long = medians(steps, turns, layer.device).values()
+        print(f"  {label}: {long:,.1f} ms against {short:,.1f}, {long / short:.2f} times")
+
+
+def kernel_speeds(layer: RandomLayer, options: Options, past: int, turns: int) -> None:
+    """Multiply-adds a second, to set beside what the processor can do."""
+    stream, inputs = layer.stream(options, past, TOKENS), layer.qkv(TOKENS)
+    store, calls = stream._rows.layer.store, defaultdict(list)
+    kernels, shape = store.kernels, store.layout
+
+    def weigh_tiles(*args: Any) -> Tensor:
+        weights = kernels.weigh_tiles(*args)
+        products = weights.numel() * shape.page * args[2].q.shape[2] * shape.width
+        calls["weigh_tiles"].append((partial(kernels.weigh_tiles, *args), products))
+        return weights
+
+    def attend_tiles(*args: Any) -> None:
+        kernels.attend_tiles(*args)
+        calls["attend_tiles"].append((partial(kernels.attend_tiles, *args), 0))
+
+    store.kernels = replace(kernels, weigh_tiles=weigh_tiles, attend_tiles=attend_tiles)
+    stream(*inputs)
+    products = {"weigh_tiles": sum(count for _, count in calls["weigh_tiles"])}
+    products["attend_tiles"] = 2 * inputs[0].numel() * stream._prefill_cells
+    steps = {name: lambda own=own: [call() for call, _ in own] for name, own in calls.items()}
+    print(f"{layer}, the kernels of {TOKENS} tokens after {past:,}")
+    for name, ms in medians(steps, turns, layer.device).items():
+        print(f"  {name}: {ms:,.1f} ms, {products[name] / ms / 1e6:,.0f} G multiply-adds a second")
+
+
 def past_decoding(layer: RandomLayer, options: Options, past: int, turns: int) -> None:
     """A call of 17 tokens is prefill, and one of 16 is decoding."""
     print(f"{layer}, 17 tokens against 16 after {past:,}")
@@ -123,6 +165,8 @@ def medians(steps: dict[str, Callable], turns: int, device: torch.device) -> dic
 
 PARTS = {  # name: (function, layer, past, turns)
     "dense": (beside_dense, "4x4x64", 2**17, 3),
+    "growth": (as_the_past_grows, "4x4x64", 320 * 2**10, 5),
+    "kernels": (kernel_speeds, "4x4x64", 2**17, 5),
     "short": (past_decoding, "2x4x64", 2**19, 15),
     "memory": (extra_memory, "2x4x64", 2**19, 1),
 }

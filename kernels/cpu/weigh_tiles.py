@@ -275,7 +275,7 @@ def _rough_mass(logits: Array, first: int, cells: int, lane: int, slope: Vec) ->
 @inline
 def _rough_exp2(x: Vec, slope: Vec) -> Vec:
     """Within 3%: a float's bits are nearly a linear function of its logarithm."""
-    bits = larger(multiply_add(x, slope, (127 - 0.043) * 2**23), 0)
+    bits = larger(multiply_add(x, slope, (127 - 0.043) * 2**23), 2**23)
     return view(convert(bits, np.int32), np.float32)
 
 

@@ -1,9 +1,14 @@
 """Calls of more than 16 tokens."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from benchmarks.gpu_counts import count_chunk, counting
 from kvstream_torch import KVStream, dump_kv_select, read_trace
+from kvstream_torch._base.options import Options
+from kvstream_torch._measure.bench.attention import RandomLayer
 from kvstream_torch._stream.prefill import fused, tiling
 from kvstream_torch._stream.prefill.ending import reading_until
 from kvstream_torch.kernels.layout import FORMATS
@@ -13,6 +18,7 @@ from tests.helpers import (
     decode,
     dense_attention,
     filled,
+    needs_interpreter,
     part,
     random_qkv,
     relative_error,
@@ -21,9 +27,12 @@ from tests.helpers import (
 from tests.stream.test_accuracy import LIMITS
 
 
-def looking_back(tokens, distance, **shape):
-    """Each query attends to the cell `distance` before it, as a head that copies does."""
+def looking_back(tokens, distance, topics=0, **shape):
+    """Each query attends to the cell `distance` before it, as a head that copies does. The keys of
+    a page share a direction that is `topics` times as long as their own."""
     q, k, v = random_qkv(tokens, dim=64, **shape)
+    if topics:
+        k += topics * torch.randn_like(k)[:, :, torch.arange(tokens) // 16]
     k *= 8 / k.norm(dim=-1, keepdim=True)
     q[:, :, distance:] = 3 * k[:, :, :-distance].repeat_interleave(q.shape[1] // k.shape[1], 1)
     return q, k, v
@@ -43,11 +52,12 @@ def test_tiles_find_the_cells_that_matter_and_read_few_others(backend, format):
 @pytest.mark.parametrize("selector", ["sketch", "minmax"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_one_long_call_is_sparse_within_itself(backend, selector, dtype):
-    q, k, v = qkv = looking_back(3000, 1000, heads=1, members=5, dtype=dtype, backend=backend)
+    topics = 2 if selector == "minmax" else 0  # bounds on unrelated keys say little
+    shape = {"heads": 1, "members": 5, "dtype": dtype, "backend": backend}
+    q, k, v = qkv = looking_back(3000, 1000, topics, **shape)
     stream = KVStream(1, 64, budget=512, selector=selector)
     out = stream(*qkv)[:, :, -200:]
-    limit = 0.02 if selector == "sketch" else 0.6  # bounds on random keys say little
-    assert relative_error(out, dense_attention(q[:, :, -200:], k, v)) < limit
+    assert relative_error(out, dense_attention(q[:, :, -200:], k, v)) < 0.02
     assert stream._prefill_cells < 1150  # dense attention's is 1500
 
 
@@ -70,6 +80,36 @@ def test_a_prompts_ending_takes_more_pages_however_it_is_chunked():
         cells.append((body, (3 * stream._prefill_cells - body) / 2))
     assert cells[0] == pytest.approx(cells[1], abs=1)
     assert cells[0][0] < 3 * 256 and cells[0][1] == pytest.approx(cells[0][0] + 2 * 256, abs=1)
+
+
+@pytest.mark.parametrize("backend", FAST_BACKENDS)
+def test_a_shortlist_of_groups_keeps_the_cells_that_matter(backend):
+    """Early in a long prompt, and never in its ending."""
+    q, k, v = qkv = looking_back(20_256, 9000, heads=1, members=4, backend=backend)
+    stream, listed = filled(qkv, 20_000, budget=256, tail="sample"), []
+    store = stream._rows.layer.store
+
+    def weigh_tiles(*args, weigh=store.kernels.weigh_tiles):
+        listed.append(args[-1] is not None)
+        return weigh(*args)
+
+    store.kernels = replace(store.kernels, weigh_tiles=weigh_tiles)
+    out = decode(stream, qkv, 256)
+    assert listed == [False, True, False, False]  # a tile, one in the ending, and the last query
+    assert relative_error(out, dense_attention(q[:, :, 20_000:], k, v)) < 0.02
+
+
+@needs_interpreter
+def test_a_chunk_never_waits_for_the_device_and_its_launches_do_not_follow_its_tiles():
+    layer = RandomLayer(2, 2, 32, torch.float16, torch.device("cpu"))
+    options = Options(budget=256, tail="sample", backend="triton")
+    short, long = (count_chunk(layer, options, 20_000, tokens) for tokens in (256, 1024))
+    assert short.waits == long.waits == 0
+    assert 0 < short.kernels == long.kernels and long.operations < 1.1 * short.operations
+    with counting() as counts:
+        ones = torch.ones(3)
+        ones[ones > 0].sum().item()
+    assert counts.waits == 2
 
 
 def test_the_threshold_spares_the_heads_that_need_little():
