@@ -27,6 +27,7 @@ _TESTS = "pytest -m gpu -v --tb=short -p no:cacheprovider"
 # Arguments of `python -m`. On random keys a threshold says little, so 0 gives the slowest case.
 PARTS = {
     "parity": ["kvstream_torch parity --device cuda"],
+    "answers": ["benchmarks.answers --device cuda --shape llama-3.2-1b --context 32k"],
     "job": [
         f"{_JOB} --contexts 32k,128k --caches kvstream,kvstream:threshold=0,dynamic,offloaded",
     ],
@@ -41,7 +42,7 @@ PARTS = {
     ],
     "test-kernels": [f"{_TESTS} tests/kernels"],
     "test-stream": [f"{_TESTS} tests/stream"],
-    "test-models": [f"{_TESTS} tests/hf"],
+    "test-models": [f"{_TESTS} tests/hf tests/run"],
 }
 
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ._hf.cache import StreamingCache
     from ._measure.evaluate import evaluate
     from ._measure.plan import plan
-    from ._reuse.switch import enable
+    from ._run.switch import enable
     from ._stream.stream import KVStream
     from ._traces.dump import dump_kv_select
     from ._traces.report import replay
@@ -32,7 +32,7 @@ _HOMES = {
     "KVStream": "._stream.stream",
     "StreamingCache": "._hf.cache",
     "dump_kv_select": "._traces.dump",
-    "enable": "._reuse.switch",
+    "enable": "._run.switch",
     "evaluate": "._measure.evaluate",
     "plan": "._measure.plan",
     "read_trace": "._traces.trace",

@@ -6,89 +6,74 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
+
 from .._hf.cache import StreamingCache
-from .._hf.feeding import cache_keyword, feed
-from .._text.answer import Answer
+from .._reuse.library import Library
+from .._run.generation import Generation
+from .._run.runner import Runner
+from .._run.sampling import Sampler, Sampling
+from .._text.answer import Answer, Ends
 from .._text.template import shared_prefix
 from .output import note, progress
 
+_TOP_K = 50  # what transformers takes where a checkpoint names none
+_CANNOT_RESUME = "note: this model cannot resume from what it has read, so it reads it all again"
+
 
 class Conversation:
-    """Its chunks end at the end of the document whether or not it is saved there, so that a plain
-    run, a saving run and a resumed run give the same bits."""
-
-    def __init__(self, model: Any, cache: StreamingCache, chunk: int) -> None:
-        self.model, self.cache, self.chunk = model, cache, chunk
+    def __init__(
+        self, model: Any, cache: StreamingCache, library: Library | None, chunk: int, seed: int
+    ) -> None:
+        self.cache, self.library, self._config = cache, library, model.generation_config
+        self._runner = Runner.on(cache, library, chunk)
+        self._generator = torch.Generator(model.device).manual_seed(seed)
 
     def read(self, prompt: list[int], end: int) -> int:
         """Leaves `prompt[:end]` in the cache. Returns how many tokens were there already."""
-        held = self._resume(prompt)
-        self._feed(prompt, held, end)
-        return held
+        return self._run(Generation(prompt, 0, read_to=end))
 
     def answer(self, answer: Answer, prompt: list[int], most: int, temperature: float) -> int:
         """Returns how many tokens of the prompt were in the cache already."""
-        held = self._resume(prompt)
-        end = len(prompt) - 1
-        if self.cache._options.prefill != "dense":  # it spends most on the last call's last tokens
-            end -= (end - held) % self.chunk
-        self._feed(prompt, held, end)
-        answer.generate(
-            self.model, prompt, most, temperature, **{cache_keyword(self.model): self.cache}
+        top_k = _TOP_K if self._config.top_k is None else None
+        settings = Sampling.of(self._config, temperature=temperature, top_k=top_k)
+        answer.ends = Ends.of(answer.tokenizer, self._config)
+        # Dense prefill has always read the last token alone, and its bits depend on that.
+        dense = self.cache.contents.options.prefill == "dense"
+        generation = Generation(
+            prompt,
+            most,
+            Sampler(settings, prompt, self._generator).choose,
+            lambda token, logits: answer.add(token) or answer.cancelled.is_set(),
+            stops=[len(prompt) - 1] * dense,
         )
+        held = self._run(generation)
+        answer.end()
         return held
 
-    def _resume(self, prompt: list[int]) -> int:
-        before = self.cache.tokens
-        held = self.cache.keep_prefix(prompt)
-        if before is not None and held < shared_prefix(before[0].tolist(), prompt[:-1]):
-            note("note: this model cannot resume from what it has read, so it reads it all again")
-        return held
-
-    def _feed(self, prompt: list[int], start: int, end: int) -> None:
-        if start < end:
-            with progress("prefill", end - start) as bar:
-                feed(
-                    self.model,
-                    self.cache,
-                    prompt[start:end],
-                    chunk=self.chunk,
-                    total=len(prompt),
-                    progress=lambda done: bar.update(done - bar.n),
-                )
-
-
-class ReusingConversation(Conversation):
-    """The same through `enable`, which refills the cache from all that it has kept."""
-
-    def __init__(self, model: Any, cache: StreamingCache, switch: Any, tokenizer: Any) -> None:
-        self.model, self.cache, self.switch, self.tokenizer = model, cache, switch, tokenizer
-
-    def read(self, prompt: list[int], end: int) -> int:
-        if not end:
-            return 0
-        with self._request() as request:
-            Answer(self.tokenizer).generate(self.model, prompt[:end], most=1, temperature=0)
-        return int(request.reused)
-
-    def answer(self, answer: Answer, prompt: list[int], most: int, temperature: float) -> int:
-        with self._request() as request:
-            answer.generate(self.model, prompt, most, temperature)
-        return int(request.reused)
-
-    @contextmanager
-    def _request(self) -> Iterator[Any]:
+    def _run(self, generation: Generation) -> int:
+        before, prompt = self.cache.tokens, list(generation.prompt)
+        shared = 0 if before is None else shared_prefix(before[0].tolist(), prompt[:-1])
         with ExitStack() as stack:
             bar = None
 
-            def on_chunk(read: int, total: int) -> None:
+            def on_chunk(held: int) -> None:
                 nonlocal bar
-                if bar is None:
-                    bar = stack.enter_context(progress("prefill", total - read))
-                bar.update(read - request.reused - bar.n)
+                if held == generation.reused < shared and not self.library:
+                    note(_CANNOT_RESUME)
+                if bar is None and held + 1 < generation.needed:
+                    bar = stack.enter_context(progress("prefill", generation.needed - held))
+                if bar is not None:
+                    bar.update(held - generation.reused - bar.n)
+                if held >= generation.needed:
+                    stack.close()  # before the answer is printed
 
-            request = stack.enter_context(self.switch.request(on_chunk=on_chunk, cache=self.cache))
-            yield request
+            generation.on_chunk = on_chunk
+            self._runner.submit(generation)
+            self._runner.drain()
+        if generation.error:
+            raise generation.error
+        return generation.reused
 
 
 @contextmanager
@@ -108,8 +93,8 @@ def stopped_by_ctrl_c(answer: Answer, cache: StreamingCache) -> Iterator[None]:
         answer.cancelled.set()
         answer.end()
         try:
-            cache._check_whole()
-        except RuntimeError:  # undoing the step was interrupted too
+            cache.contents.checked_length()
+        except RuntimeError:  # the step could not be undone
             cache.reset()
     finally:
         if hears_signals:

@@ -73,7 +73,7 @@ def _notes(
             "everything fitted in the pool, so no eviction policy was exercised; lower "
             "--kv-resident to see one work"
         )
-    options = cache._options
+    options = cache.contents.options
     selects = any(stream._options.limit for stream in streams)  # not with a model's own indexer
     if selects and options.limit < length:
         share = "" if coverage is None else f", which cover an estimated {coverage:.1%} of its mass"

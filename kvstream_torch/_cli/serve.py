@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     if key is not None and not (key.isascii() and key.isprintable() and key.strip() == key != ""):
         raise ValueError("the API key must be printable ASCII, not empty and with no outer spaces")
     with _bind(args.host, args.port) as listener:  # first, since the port may be taken
-        from .._reuse.switch import enable
+        from .._run.switch import enable
         from .._server.app import Server
         from .._server.guard import Access
         from .._server.worker import Worker

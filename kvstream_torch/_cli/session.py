@@ -12,11 +12,11 @@ from .._base.options import Options
 from .._hf.cache import StreamingCache
 from .._hf.feeding import default_chunk
 from .._hf.saved import save_cache
-from .._reuse.switch import enable
+from .._run.libraries import open_library
 from .._text.answer import Answer
 from .._text.template import Message, Template
 from .._traces.dump import dump_kv_select
-from .conversation import Conversation, ReusingConversation, stopped_by_ctrl_c
+from .conversation import Conversation, stopped_by_ctrl_c
 from .flags.common import cache_options
 from .flags.running import reuse_options
 from .models import Checkpoint
@@ -64,7 +64,6 @@ class Session:
 
         model = self.checkpoint.load()
         self.checkpoint.warm_up(self.options, self.checkpoint.context if args.chat else length)
-        torch.manual_seed(args.seed)
         began = time.perf_counter()
         with ExitStack() as stack:
             conversation = self._open(model, stack)
@@ -110,24 +109,23 @@ class Session:
             cache = StreamingCache(model, **options)
         if args.dump_kv_select:
             stack.enter_context(dump_kv_select(cache, args.dump_kv_select))
-        if not (reuse := reuse_options(args)):
-            return Conversation(model, cache, self.chunk)
-        switch = stack.enter_context(enable(model, chunk=self.chunk, **reuse, **options))
-        if self.saved:
-            switch.remember(cache)
-        return ReusingConversation(model, cache, switch, self.template.tokenizer)
+        reuse = reuse_options(args)
+        library = open_library(cache.contents, **reuse) if reuse else None
+        return Conversation(model, cache, library, self.chunk, args.seed)
 
     def _read_document(
         self, conversation: Conversation, prompt: Prompt, tokens: list[int], waits: bool
     ) -> int | None:
-        """Returns how many tokens did not have to be read, if it reads."""
-        path = self.args.save_cache
-        if isinstance(conversation, ReusingConversation) and not (path or waits):
+        """Returns how many tokens did not have to be read, if it reads. A chunk ends with the
+        document whether or not it is saved, so that saving and resuming change no bit."""
+        path, traits = self.args.save_cache, conversation.cache.contents.traits
+        wanted = path or waits or self.saved
+        if not wanted and (conversation.library or traits.why_not_in_chunks):
             return None
         reused = conversation.read(tokens, self.template.document_end(prompt.document, prompt.text))
         if path:
             save_cache(conversation.cache, path, document=prompt.document)
-        return reused
+        return None if conversation.library and not (path or waits) else reused
 
     def _turn(
         self, conversation: Conversation, messages: list[Message], began: float, reused: int | None

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .handle import Handle
 from .layers import widened
-from .masks import Plan, plan_for
+from .masks import MaskPlan, plan_for
 from .support import refusal
 
 _UNDERSTOOD = frozenset(
@@ -34,7 +34,7 @@ def _streamed(
     current = passes.current
     assert current is not None
     if indices is not None:
-        plan = Plan(current.padding)
+        plan = MaskPlan(current.padding)
     elif current.plan and (current.plan[0] is attention_mask or handle.readers):
         plan = current.plan[1]
     else:
@@ -52,7 +52,7 @@ def _streamed(
     scale, softcap, sinks = kwargs.get("scaling"), kwargs.get("softcap"), kwargs.get("s_aux")
     sinks = sinks.to_local() if hasattr(sinks, "to_local") else sinks  # type: ignore[union-attr]
     kv = k, widened(v, k)
-    out = handle.stream._attend(q, kv, scale, padding, indices, softcap, sinks, handle.readers)
+    out = handle.layer.attend(q, kv, scale, padding, indices, softcap, sinks, handle.readers)
     current.unread -= not handle.readers
     handle.readers += 1
     if plan.dense is not None:
@@ -86,7 +86,7 @@ def _unsupported(
 @torch.compiler.disable
 def _with_dense(
     out: Tensor,
-    plan: Plan,
+    plan: MaskPlan,
     q: Tensor,
     kv: tuple[Tensor, Tensor],
     handle: Handle,
@@ -97,7 +97,7 @@ def _with_dense(
     (_, heads, queries, size), (scale, softcap, sinks) = q.shape, softmax
     dense = plan.dense[:, -queries:].to(q.device)
     visible = plan.visible[:, 0, -queries:].to(q.device).expand(-1, queries, -1)
-    keys, values = handle.stream._read()
+    keys, values = handle.layer.read()
     past, out = keys.shape[2] - kv[0].shape[2], out.clone()
     for row in dense.any(1).nonzero()[:, 0].tolist():
         k = torch.cat([keys[row, :, :past], kv[0][row]], 1).float()

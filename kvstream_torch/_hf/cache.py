@@ -14,12 +14,13 @@ from .._stream.stats import Stats, combined
 from .._stream.stream import KVStream
 from . import layers as streamed
 from . import saved, support
+from .contents import Contents
 from .identity import unwrapped
 from .layered import LayeredCache
 from .layers import StreamedLayer
 from .passes import Passes
-from .rotary import regime_at
 from .seams import install
+from .traits import Traits
 
 
 class StreamingCache(LayeredCache):
@@ -30,36 +31,18 @@ class StreamingCache(LayeredCache):
     """
 
     def __init__(self, model: Any, **options: Any) -> None:
-        self._options = Options.parse(**options)
-        model = unwrapped(model)
+        parsed, model = Options.parse(**options), unwrapped(model)
         layers, config = support.stock_layers(model), support.text_config(model)
         passes = Passes(model.config.model_type)
-        for index, layer in enumerate(layers):
-            if support.is_streamed(layer, config):
-                layers[index] = self._streamed_layer(layer, config, index, passes)
-        super().__init__(model, layers, passes)
+        layers = [_our_layer(layer, config, i, parsed, passes) for i, layer in enumerate(layers)]
+        super().__init__(Contents(model, Traits.of(model), parsed, layers, passes))
         install(model)
-        if not self._streamed:
+        if not self.contents.streamed:
             warnings.warn(
                 f"no layer of {config.model_type} will be streamed: none is a plain full-attention "
                 "layer, so this cache acts as a DynamicCache",
                 stacklevel=2,
             )
-
-    def _streamed_layer(self, stock: Any, config: Any, index: int, passes: Passes) -> StreamedLayer:
-        indexed, options = support.is_indexed(stock, config), self._options
-        if options.selector is None and not indexed:
-            raise ValueError(
-                f"selector=None needs a model with its own indexer, and {config.model_type} "
-                "has none; for dense attention use budget=None"
-            )
-        options = replace(options, selector=None) if indexed else options
-        stream = KVStream(*support.head_shape(config, index), **asdict(options))
-        if indexed:
-            return streamed.IndexedLayer(stream=stream, passes=passes)
-        if support.is_hybrid(stock, config):
-            return streamed.HybridLayer(stream, passes, stock.number_of_states)
-        return StreamedLayer(stream, passes, getattr(config, "v_head_dim", None))
 
     @property
     def tokens(self) -> Tensor | None:
@@ -67,8 +50,9 @@ class StreamingCache(LayeredCache):
 
         None if anything else went into it: embeddings, an image, or keys and values by hand.
         """
-        self._take_back()
-        return self._history.tokens(self._length) if self._attending else None
+        contents = self.contents
+        contents.take_back()
+        return contents.history.tokens(contents.length) if contents.attending else None
 
     def keep_prefix(self, input_ids: Tensor | Sequence[int]) -> int:
         """Crops to the tokens shared with `input_ids`, short of their last. Returns that length.
@@ -81,12 +65,14 @@ class StreamingCache(LayeredCache):
             raise ValueError(
                 f"input_ids must be ids of shape [batch, tokens], not {ids.dtype} {list(ids.shape)}"
             )
-        length, kept = self._check_whole(), 0
-        if len(ids) == len(self._history.ids):
-            reusable = self._reusable(regime_at(self._switches, ids.shape[1]))
-            kept = self._history.agreement(ids[:, : min(reusable, ids.shape[1] - 1)])
-        if not kept or not self._can_crop(length - kept):
-            self._restart()
+        contents = self.contents
+        length, kept = contents.checked_length(), 0
+        if len(ids) == len(contents.history.ids):
+            reusable = contents.reusable(contents.traits.regime(ids.shape[1]))
+            kept = contents.history.agreement(ids[:, : min(reusable, ids.shape[1] - 1)])
+        goes_back = kept == length or all(_can_crop(x, length - kept) for x in contents.stateful)
+        if not kept or not goes_back:
+            contents.clear(keep_reserve=True)
             return 0
         if kept < length:
             self.crop(kept - length)
@@ -98,7 +84,7 @@ class StreamingCache(LayeredCache):
 
     def save(self, path: StrPath) -> None:
         """Writes a safetensors file, atomically and without copying the store."""
-        self._check_whole()
+        self.contents.checked_length()
         saved.save_cache(self, path)
 
     @classmethod
@@ -106,11 +92,24 @@ class StreamingCache(LayeredCache):
         """Resumes a saved cache. Options default to the saved; `format` and `page` are fixed."""
         return saved.load_cache(cls, path, model, options)
 
-    def _reusable(self, regime: str) -> int:
-        return self._history.reusable(self._length, regime) if self._attending else 0
 
-    def _can_crop(self, count: int) -> bool:
-        return not count or all(_can_crop(layer, count) for layer in self._stateful)
+def _our_layer(stock: Any, config: Any, index: int, options: Options, passes: Passes) -> Any:
+    """The layer that takes a stock layer's place, or that layer if it cannot be streamed."""
+    if not support.is_streamed(stock, config):
+        return stock
+    indexed = support.is_indexed(stock, config)
+    if options.selector is None and not indexed:
+        raise ValueError(
+            f"selector=None needs a model with its own indexer, and {config.model_type} "
+            "has none; for dense attention use budget=None"
+        )
+    options = replace(options, selector=None) if indexed else options
+    stream = KVStream(*support.head_shape(config, index), **asdict(options))
+    if indexed:
+        return streamed.IndexedLayer(stream=stream, passes=passes)
+    if support.is_hybrid(stock, config):
+        return streamed.HybridLayer(stream, passes, stock.number_of_states)
+    return StreamedLayer(stream, passes, getattr(config, "v_head_dim", None))
 
 
 def _can_crop(layer: Any, count: int) -> bool:

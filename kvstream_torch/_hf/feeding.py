@@ -1,28 +1,22 @@
 """Feeding tokens to a model, with any cache, on any release of transformers."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cache as memoised
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._stream.prefill.ending import reading_until
 from .identity import unwrapped
-from .rotary import rotating_as, switches
-
-CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
+from .layered import LayeredCache
+from .rotary import regime, rotary_changes, rotate_as
+from .seams import install_rotary
+from .traits import arguments_of, keyword_of
 
 
 def cache_keyword(model: Any) -> str:
     """transformers is renaming this argument, and a model ignores the name that it lacks."""
     return keyword_of(type(unwrapped(model))) or "past_key_values"
-
-
-def keyword_of(kind: type) -> str | None:
-    return next((name for name in CACHE_KEYWORDS if name in _arguments(kind)), None)
 
 
 def default_chunk(device: torch.device) -> int:
@@ -53,14 +47,17 @@ def feed(
     if count < 1 or keep < 1:
         raise ValueError(f"cannot feed {count} tokens and keep {keep}; both must be at least 1")
     fixed = {cache_keyword(model): cache, "use_cache": True}
-    trims = "logits_to_keep" in _arguments(unwrapped(model).__class__)
+    trims = "logits_to_keep" in arguments_of(type(unwrapped(model)))
     if attention_mask is not None:
         attention_mask = attention_mask.to(device)
         positions = (attention_mask.long().cumsum(1) - 1).clamp(min=0)[:, -count:]
-    if total is None and count > chunk and switches(model):
-        total = int(cache.get_seq_length()) + count
-    kept, held = [], getattr(cache, "_length", 0)  # only our own cache heeds `reading_until`
-    with rotating_as(model, total) if total else nullcontext(), reading_until(held + count):
+    ours = isinstance(cache, LayeredCache)
+    held = cache.contents.length if ours else 0
+    if not ours and rotary_changes(model):
+        held = int(cache.get_seq_length())
+        install_rotary(model)
+    total, kept = total or held + count, []
+    with cache.contents.reading(total) if ours else nullcontext():
         for start in range(0, count, chunk):
             end = min(start + chunk, count)
             wanted = min(end - (count - keep), end - start)
@@ -68,14 +65,14 @@ def feed(
             if attention_mask is not None:
                 given["attention_mask"] = attention_mask[:, : (end - count) or None]
                 given["position_ids"] = positions[:, start:end]
-            logits = model(input_ids=rows[:, start:end], **fixed, **given).logits
+            part, whole = rows[:, start:end], None
+            if not ours and held + end < total and regime(model, total):
+                whole = rotate_as(total, given, held + start, part)
+            logits = model(input_ids=part, **fixed, **given).logits
+            if whole:
+                whole.check()
             if wanted > 0:
                 kept.append(logits[:, -wanted:])
             if progress:
                 progress(end)
     return kept[0] if len(kept) == 1 else torch.cat(kept, 1)
-
-
-@memoised
-def _arguments(kind: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(kind.forward).parameters)

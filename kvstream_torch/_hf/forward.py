@@ -1,20 +1,21 @@
 """A forward pass with a StreamingCache: its one beginning, and its one end."""
 
+import warnings
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .changes import State, Step, detached, put_back
-from .layered import LayeredCache
+from ..kernels.layout import MAX_QUERIES
+from .contents import Contents
 from .passes import Pass
-from .rotary import pinned_total, regime_at
-from .support import offset_holder, refusal
+from .rotary import rotate_as
+from .support import refusal
+from .traits import offset_holder
 
 # Tensors that leave the keys a function of the ids. Token types only mark an image's tokens in a
-# model that sees, but a text model embeds them.
+# model that takes images, but a text model embeds them.
 _BESIDE_IDS = frozenset(
     ("input_ids", "attention_mask", "position_ids", "cache_position", "labels", "logits_to_keep")
 )
@@ -22,78 +23,108 @@ _MARKS = frozenset(("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_id
 
 
 def run_pass(
-    cache: LayeredCache,
+    contents: Contents,
     forward: Callable[..., Any],
     model: Any,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
     """Runs `forward`. If it raises, or is interrupted, the cache holds what it held before."""
-    passes = cache._passes
+    passes = contents.passes
     compiling = torch.compiler.is_compiling()
-    captured = not compiling and _capturing()
-    start, states = _begin_in_graph(cache) if compiling or captured else _begin(cache)
-    # Without position_ids the model works them out, and then its offset must be this cache's.
-    lends = cache._has_offsets and kwargs.get("position_ids") is None
-    holder = offset_holder(model) if lends else None
-    if holder is not None:
-        holder.rope_deltas = cache._history.offset
-    try:
-        passes.current = current = Pass(captured)
-        output = forward(model, *args, **kwargs)
-        if current.unread:
-            raise refusal(passes.model_type, "it caches keys that its attention does not read")
-        _record(cache, start, args, kwargs)
-        if holder is not None and start is not None:
-            cache._history.record_offset(start, holder.rope_deltas)
+    if compiling or _capturing():
+        _check_last_graph(contents)
+        try:
+            passes.current = Pass(on_device=not compiling)
+            return _forward(contents, None, forward, model, args, kwargs)
+        finally:
+            passes.current = None
+
+    start, outputs = contents.checked_length(), []
+    if not start:
+        contents.origin.mark()
+
+    def undoable() -> None:
+        contents.note_pass(start)
+        contents.journal.on_failure(setattr, passes, "current", None)
+        passes.current = Pass(on_device=False)
+        outputs.append(_forward(contents, start, forward, model, args, kwargs))
         passes.current = None
-    except BaseException:
-        passes.current = None
-        if start is not None:
-            cache._damaged = True
-            cache._finish(_undoing(cache, start, states))
-        raise
-    return output
+
+    contents.journal.run(undoable)
+    if (labels := kwargs.get("labels")) is not None:
+        _warn_of_looking_ahead(contents, labels.shape[-1])
+    return outputs[0]
 
 
 def _capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def _begin(cache: LayeredCache) -> tuple[int, list[State]]:
-    start = cache._check_whole()
-    if not start:
-        cache._origin.mark()
-    return start, [detached(vars(layer)) for layer in cache._stateful]
-
-
-def _begin_in_graph(cache: LayeredCache) -> tuple[None, list[State]]:
+def _check_last_graph(contents: Contents) -> None:
     """A graph cannot undo a pass that stops between layers, so the next one checks for that."""
-    cache._take_back()
-    if len(cache._streamed) > 1:
-        first, last = (cache._streamed[end].stream._length_tensor() for end in (0, -1))
+    contents.take_back()
+    if len(contents.streamed) > 1:
+        first, last = (contents.streamed[end].length_on_device() for end in (0, -1))
         message = "kvstream: a compiled forward pass stopped between layers; call cache.reset()"
         torch._assert_async(first == last.to(first.device), message)
-    return None, []
 
 
-def _record(
-    cache: LayeredCache, start: int | None, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> None:
+def _forward(
+    contents: Contents,
+    start: int | None,
+    forward: Callable[..., Any],
+    model: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """`start` is the length before the pass, or None in a graph."""
     ids = args[0] if args else kwargs.get("input_ids")
-    if not isinstance(ids, Tensor) or ids.dim() != 2 or ids.is_floating_point():
-        return
-    alone = cache._holds_all_state and not any(isinstance(arg, Tensor) for arg in args[2:])
+    # Without position_ids the model works them out, and then its offset must be this cache's.
+    lends = contents.traits.has_offsets and kwargs.get("position_ids") is None
+    holder = offset_holder(model) if lends else None
+    if holder is not None:
+        holder.rope_deltas = contents.history.offset
+    whole = _rotate_as_whole(contents, ids, kwargs) if contents.rotated_as else None
+    output = forward(model, *args, **kwargs)
+    if whole:
+        whole.check()
+    assert contents.passes.current is not None
+    if contents.passes.current.unread:
+        raise refusal(contents.traits.model_type, "it caches keys that its attention does not read")
+    if isinstance(ids, Tensor) and ids.dim() == 2 and not ids.is_floating_point():
+        _record(contents, start, ids, _ids_alone(contents, args, kwargs))
+    if holder is not None and start is not None:
+        contents.history.record_offset(start, holder.rope_deltas)
+    return output
+
+
+@torch.compiler.disable
+def _rotate_as_whole(contents: Contents, ids: Tensor | None, kwargs: dict[str, Any]) -> Any:
+    inputs, start = kwargs["inputs_embeds"] if ids is None else ids, contents.length
+    is_last = start + inputs.shape[1] >= contents.prompt_length
+    return None if is_last else rotate_as(contents.rotated_as, kwargs, start, inputs)
+
+
+def _ids_alone(contents: Contents, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the ids are all that makes this pass's keys."""
+    traits = contents.traits
+    alone = traits.cache_holds_all_state and not any(isinstance(arg, Tensor) for arg in args[2:])
     for name, value in kwargs.items():
-        if name not in _BESIDE_IDS and not (name in _MARKS and cache._sees) and _has_tensor(value):
+        idle = name in _BESIDE_IDS or (name in _MARKS and traits.takes_images)
+        if not idle and _has_tensor(value):
             alone = False
+    return alone
+
+
+def _record(contents: Contents, start: int | None, ids: Tensor, alone: bool) -> None:
+    traits, history = contents.traits, contents.history
     if start is None:
-        if cache._streamed:
-            length = cache._streamed[0].stream._length_tensor()
-            cache._history.record_in_graph(length, ids, alone and not cache._switches)
-    elif (end := cache._length) == start + ids.shape[1]:
-        regime = regime_at(cache._switches, max(end, pinned_total())) if cache._switches else ""
-        cache._history.record(start, ids, alone, regime)
+        if contents.streamed:
+            end = contents.streamed[0].length_on_device()
+            history.record_in_graph(end, ids, alone and not traits.rotary_changes)
+    elif (length := contents.length) == start + ids.shape[1]:
+        history.record(start, ids, alone, traits.regime(max(length, contents.rotated_as)))
 
 
 def _has_tensor(value: Any) -> bool:
@@ -104,11 +135,14 @@ def _has_tensor(value: Any) -> bool:
     return isinstance(value, Tensor)
 
 
-def _undoing(cache: LayeredCache, start: int, states: list[State]) -> list[Step]:
-    if not start:  # the batch size and dtype are free again
-        return cache._emptying(keep_reserve=True)
-    return [
-        *(partial(layer.stream.truncate, start) for layer in cache._streamed),
-        *map(put_back, cache._stateful, states),
-        partial(cache._history.forget, start),
-    ]
+def _warn_of_looking_ahead(contents: Contents, tokens: int) -> None:
+    options = contents.options
+    selects = any(layer.options.limit for layer in contents.streamed)
+    past_budget = selects and contents.length > options.limit
+    if past_budget and options.prefill == "sparse" and tokens > 2 * MAX_QUERIES:
+        warnings.warn(
+            f"this loss is not that of decoding: past the budget of {options.limit} tokens, sparse "
+            "prefill lets later tokens help to choose what earlier ones attend to; score with "
+            'prefill="stepwise"',
+            stacklevel=2,
+        )

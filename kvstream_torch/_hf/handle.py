@@ -5,8 +5,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._stream.stream import KVStream
-from .passes import Passes
 from .support import refusal
 
 
@@ -18,15 +16,16 @@ class Handle:
     """It is not a tensor on purpose: a model that does its own attention then raises, instead of
     attending to the new tokens alone."""
 
-    def __init__(self, stream: KVStream, passes: Passes, kv: tuple[Tensor, Tensor]) -> None:
-        self.stream, self.passes, self.kv = stream, passes, kv
+    def __init__(self, layer: Any, kv: tuple[Tensor, Tensor]) -> None:
+        """`layer` is a StreamedLayer or a SharedLayer."""
+        self.layer, self.passes, self.kv = layer, layer.passes, kv
         self.readers = 0  # model layers that have attended through this handle
         self.tiles = 1  # times that the model has repeated the KV heads
 
     @property
     def shape(self) -> torch.Size:
         batch, heads, tokens, size = self.kv[0].shape
-        length = self.stream.length + (0 if self.readers else tokens)
+        length = self.layer.length + (0 if self.readers else tokens)
         return torch.Size((batch, heads * self.tiles, length, size))
 
     @property

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._stream.journal import Journal
 
 _UNKNOWN = -1
-_SPARE = 1024  # positions of room beyond those asked for
+_EXTRA_ROOM = 1024  # positions of room beyond those asked for
 
 
 class History:
@@ -42,7 +42,7 @@ class History:
     def fit(self, batch: int, length: int, device: torch.device) -> None:
         rows, room = self.ids.shape
         if rows != batch or room <= length or self.ids.device != device:
-            ids = _blank(batch, max(room, length + length // 8 + _SPARE), device)
+            ids = _blank(batch, max(room, length + length // 8 + _EXTRA_ROOM), device)
             if rows == batch:
                 ids[:, : room - 1] = self.ids[:, :-1]
             self.ids = ids

@@ -1,5 +1,6 @@
 """Cache layers that keep their keys and values in a KVStream."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
+from .._base.options import Options
+from .._stream.snapshot import Snapshot
 from .._stream.stream import KVStream
 from .handle import Handle
 from .masks import Offset
@@ -17,13 +20,13 @@ from .support import COMPRESSED_LAYER, refusal
 class _Loan:
     """Dense keys and values in a caller's hands, who may edit or replace them."""
 
-    def __init__(self, stream: KVStream, value_size: int | None) -> None:
+    def __init__(self, layer: "StreamedLayer") -> None:
         self.kv: list[Any] = [None, None]
         self.replaced = False
-        if stream._batch:
+        if layer.batch:
             with torch.inference_mode(False):  # only ordinary tensors count their edits
-                k, v = stream._read()
-                self.kv = [k.clone(), v[..., :value_size].clone()]
+                k, v = layer.read()
+                self.kv = [k.clone(), v[..., : layer.value_size].clone()]
 
     @property
     def edited(self) -> bool:
@@ -31,7 +34,10 @@ class _Loan:
 
 
 class StreamedLayer(DynamicLayer):
-    """Within a forward pass `update` stores nothing: attention appends and attends in one call."""
+    """Within a forward pass `update` stores nothing: attention appends and attends in one call.
+
+    It is the adapter's only way to the stream's inner members.
+    """
 
     def __init__(
         self, stream: KVStream, passes: Passes, value_size: int | None = None, **kwargs: Any
@@ -40,6 +46,71 @@ class StreamedLayer(DynamicLayer):
         self.is_initialized = False
         self.value_size = value_size  # of one head; shorter values are stored padded with zeros
         self._loan: _Loan | None = None
+
+    @property
+    def options(self) -> Options:
+        return self.stream._options
+
+    @property
+    def length(self) -> int:
+        return self.stream.length
+
+    @property
+    def batch(self) -> int:
+        """0 while it is empty."""
+        return self.stream._batch
+
+    @property
+    def padded(self) -> bool:
+        return self.stream._padded
+
+    def length_on_device(self) -> Tensor:
+        return self.stream._length_tensor()
+
+    def real(self) -> Tensor:
+        """bool [batch, length], False for padding."""
+        return self.stream._real()
+
+    def read(self) -> tuple[Tensor, Tensor]:
+        """The decoded keys and values."""
+        return self.stream._read()
+
+    def attend(self, q: Tensor, kv: tuple[Tensor, Tensor], *rest: Any) -> Tensor:
+        """The rest are scale, padding, indices, softcap, sinks and the reader's number."""
+        return self.stream._attend(q, kv, *rest)
+
+    def announce(self, prompt_length: int) -> None:
+        self.stream._prompt_length = prompt_length or None
+
+    def snapshots(self) -> list[Snapshot]:
+        return self.stream._snapshots()
+
+    def hold(self, snapshots: Sequence[Snapshot], real: Tensor | None) -> None:
+        self.stream._hold(snapshots, real)
+        self.dtype, self.device = self.stream._dtype, self.stream._device
+        self.is_initialized = True
+
+    # For a CUDA graph that outlives this layer's sequences.
+
+    @property
+    def has_hooks(self) -> bool:
+        return bool(self.stream._select_hooks)
+
+    @property
+    def buffers_key(self) -> object:
+        return self.stream._buffers_key
+
+    def exchange_buffers(self, spare: Any) -> Any:
+        return self.stream._exchange(spare)
+
+    def make_room(self, tokens: int) -> None:
+        self.stream._reserve_room(tokens)
+
+    def provide_next(self) -> None:
+        self.stream._provide_next()
+
+    def replayed(self, length: int) -> None:
+        self.stream._replayed(length)
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self.stream._adopt_shape(key_states.shape[1], key_states.shape[3])
@@ -54,7 +125,7 @@ class StreamedLayer(DynamicLayer):
         if not self.is_initialized and not torch.compiler.is_compiling():
             StreamedLayer.lazy_initialization(self, key_states, value_states)
         passes.current.unread += 1
-        handle = Handle(self.stream, passes, (key_states, value_states))
+        handle = Handle(self, (key_states, value_states))
         return handle, handle
 
     @torch.compiler.disable
@@ -63,7 +134,7 @@ class StreamedLayer(DynamicLayer):
         self._append(k, v, None)
         if self.stream.length == k.shape[2]:
             return k, v
-        keys, values = self.stream._read()
+        keys, values = self.read()
         return keys, values[..., : v.shape[3]]
 
     def _append(self, k: Tensor, v: Tensor, padding: Tensor | None) -> None:
@@ -97,7 +168,7 @@ class StreamedLayer(DynamicLayer):
 
     def _lend(self) -> _Loan:
         self.passes.lent = True
-        self._loan = self._loan or _Loan(self.stream, self.value_size)
+        self._loan = self._loan or _Loan(self)
         return self._loan
 
     @property
@@ -110,8 +181,8 @@ class StreamedLayer(DynamicLayer):
             (k, v), stream = self._loan.kv, self.stream
             if (k is None) != (v is None) or (k is not None and k.shape[:-1] != v.shape[:-1]):
                 raise ValueError("a layer was given keys and values that differ in shape; set both")
-            same = k is not None and (len(k), k.shape[-2:-1]) == (stream._batch, (stream.length,))
-            padding = stream._real() if same else None
+            same = k is not None and (len(k), k.shape[-2:-1]) == (self.batch, (stream.length,))
+            padding = self.real() if same else None
             stream.reset()
             stream.reserve(self.passes.reserved)
             self.is_initialized = False
@@ -121,7 +192,7 @@ class StreamedLayer(DynamicLayer):
 
     def get_seq_length(self) -> Any:
         if self.passes.in_graph:
-            return self.stream._length_tensor()
+            return self.length_on_device()
         if self._loan:
             k = self._loan.kv[0]
             return k.shape[-2] if k is not None and k.numel() else 0
@@ -152,12 +223,12 @@ class StreamedLayer(DynamicLayer):
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.take_back()
-        self.stream.reorder(torch.arange(self.stream._batch).repeat_interleave(repeats))
+        self.stream.reorder(torch.arange(self.batch).repeat_interleave(repeats))
 
     def batch_select_indices(self, indices: Tensor) -> None:
         self.take_back()
-        if self.stream._batch:
-            self.stream.reorder(selected_rows(self.stream._batch, indices))
+        if self.batch:
+            self.stream.reorder(selected_rows(self.batch, indices))
 
     def offload(self) -> None:
         """The pages are in RAM already."""

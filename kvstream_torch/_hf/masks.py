@@ -24,7 +24,7 @@ class Offset(IntEnum):
     STREAMED = 0
 
 
-class Plan(NamedTuple):
+class MaskPlan(NamedTuple):
     """What a mask asks of every streamed layer. Causal attention cannot serve `dense` queries."""
 
     padding: Tensor | None = None  # bool [batch, tokens], False for padding
@@ -55,7 +55,7 @@ def make_mask(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return padding[:, None, None].to(_PADDING)
 
 
-def plan_for(mask: Any, handle: Handle, queries: int) -> Plan:
+def plan_for(mask: Any, handle: Handle, queries: int) -> MaskPlan:
     """Reads the mask of a pass. A decode step does not wait for the device here."""
     passes, k = handle.passes, handle.kv[0]
     batch, _, tokens, _ = k.shape
@@ -67,36 +67,36 @@ def plan_for(mask: Any, handle: Handle, queries: int) -> Plan:
     else:
         return _plan_spelled_out(mask, handle, queries)
     if passes.in_graph:
-        return Plan(None if real is None else real[:, -tokens:])
+        return MaskPlan(None if real is None else real[:, -tokens:])
     wait = tokens > MAX_QUERIES or passes.prompting or (tokens > 1 and k.is_cpu)
     return _plan(real, handle, queries, wait)
 
 
-def _plan(real: Tensor | None, handle: Handle, queries: int, wait: bool) -> Plan:
+def _plan(real: Tensor | None, handle: Handle, queries: int, wait: bool) -> MaskPlan:
     """`real` is None, or bool [batch, n] for the new tokens or for all."""
-    stream, passes, (batch, _, tokens, _) = handle.stream, handle.passes, handle.kv[0].shape
-    past = stream.length
+    layer, passes, (batch, _, tokens, _) = handle.layer, handle.passes, handle.kv[0].shape
+    past = layer.length
     if real is None:
-        if past and stream._padded and passes.noticed(~stream._real().all(), wait):
+        if past and layer.padded and passes.noticed(~layer.real().all(), wait):
             raise refusal(passes.model_type, _CHANGED, "pass attention_mask in every call")
-        return Plan()
+        return MaskPlan()
     whole = real.shape[1] >= past + tokens
-    comparable = whole and past and batch == stream._batch
-    if comparable and passes.noticed((real[:, :past] != stream._real()).any(), wait):
+    comparable = whole and past and batch == layer.batch
+    if comparable and passes.noticed((real[:, :past] != layer.real()).any(), wait):
         raise refusal(passes.model_type, _CHANGED, "keep it as it was, or reset the cache")
     real = real[:, : past + tokens]
     padding = real[:, -tokens:]
     if wait and padding.all():
-        return Plan()
+        return MaskPlan()
     if wait and whole and (ended := real.any(1) & ~real[:, -1]).any():
         # `generate` takes a right-padded row's first token from its last, padded query.
         dense = torch.nn.functional.pad(ended[:, None], (queries - 1, 0))
-        return Plan(padding, dense, real[:, None, None])
-    return Plan(padding)
+        return MaskPlan(padding, dense, real[:, None, None])
+    return MaskPlan(padding)
 
 
 @torch.compiler.disable
-def _plan_spelled_out(mask: Any, handle: Handle, queries: int) -> Plan:
+def _plan_spelled_out(mask: Any, handle: Handle, queries: int) -> MaskPlan:
     """A caller's mask may say only causality and padding. A model's own may show a query more."""
     batch, _, context, _ = handle.shape
     custom = refusal(handle.passes.model_type, "it has a custom attention mask")
@@ -119,4 +119,4 @@ def _plan_spelled_out(mask: Any, handle: Handle, queries: int) -> Plan:
         return plan
     if not overlaid or (causal & ~mask).any():
         raise custom
-    return Plan(plan.padding, differs if plan.dense is None else differs | plan.dense, mask)
+    return MaskPlan(plan.padding, differs if plan.dense is None else differs | plan.dense, mask)

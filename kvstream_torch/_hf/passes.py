@@ -9,8 +9,8 @@ from torch import Tensor
 class Pass:
     """One forward pass, from the outermost model that is given the cache until it returns."""
 
-    def __init__(self, captured: bool) -> None:
-        self.captured = captured  # by a CUDA graph
+    def __init__(self, on_device: bool) -> None:
+        self.on_device = on_device  # the host's lengths must not be used, as in a CUDA graph
         self.unread = 0  # handles that no attention has been through yet
         self.padding: Tensor | None = None  # bool [batch, tokens], as a model's indexer saw it
         self.plan: tuple[Any, Any] | None = None  # a mask, and what the first layer read in it
@@ -33,7 +33,7 @@ class Passes:
     @property
     def in_graph(self) -> bool:
         """Whether this code will be replayed at other lengths, which only the device knows."""
-        return torch.compiler.is_compiling() or (self.current is not None and self.current.captured)
+        return torch.compiler.is_compiling() or bool(self.current and self.current.on_device)
 
     def noticed(self, fault: Tensor, wait: bool) -> bool:
         """Whether the device has found `fault`. Without waiting, a GPU's answer is a step late."""

@@ -14,7 +14,7 @@ from .._stream.snapshot import exported_rows, imported_rows
 from .identity import ModelState, difference, unwrapped, version_1_difference, version_1_identity
 from .rotary import regime
 from .states import pack, set_state, unpack, whole_state
-from .support import stock_layers
+from .support import layer_devices, stock_layers
 
 Cache = TypeVar("Cache", bound=Any)
 _PLACEHOLDERS = {"DummyLayer", "LinearAttentionLayer"}  # releases differ in which they use
@@ -26,11 +26,11 @@ def save_cache(cache: Any, path: StrPath, document: str | None = None) -> None:
     layers = [_describe(layer, f"layers.{i}", tensors) for i, layer in enumerate(cache.layers)]
     length, tokens = int(cache.get_seq_length()), cache.tokens
     description = {
-        "model": cache._origin.identity(),
-        "options": describe_options(cache._options),
+        "model": cache.contents.origin.identity(),
+        "options": describe_options(cache.contents.options),
         "length": length,
         "tokens": tokens[0].tolist() if tokens is not None and len(tokens) == 1 else None,
-        "history": pack(cache._history.state(length), "history", tensors),
+        "history": pack(cache.contents.history.state(length), "history", tensors),
         "layers": layers,
     }
     write_archive(path, tensors, description | ({"document": document} if document else {}))
@@ -54,26 +54,13 @@ def load_cache(
             _restore_history(cache, archive, model)
     for layer, (rows, real), device in zip(cache.layers, read, places, strict=False):
         if rows:
-            layer.stream._hold(imported_rows(rows, layer.stream._options, device), real)
+            layer.hold(imported_rows(rows, layer.options, device), real)
     with parsing(path):
         attention = [layer for layer in cache.layers if isinstance(layer, CacheLayerMixin)]
         if any(layer.get_seq_length() != saved["length"] for layer in attention):
             raise ParseError("its layers differ in length")
-    cache._origin.mark(state)
+    cache.contents.origin.mark(state)
     return cache
-
-
-def layer_devices(model: Any) -> dict[int, torch.device]:
-    """Where each layer computes; with offloading, that is not where its weights rest."""
-    devices = {}
-    for module in model.modules():
-        if isinstance(index := getattr(module, "layer_idx", None), int):
-            hooks = (getattr(part, "_hf_hook", None) for part in module.modules())
-            places = [getattr(hook, "execution_device", None) for hook in hooks]
-            places += [parameter.device for parameter in module.parameters()]
-            if found := [place for place in places if place is not None]:
-                devices[index] = torch.device(found[0])
-    return devices
 
 
 def _check_same_model(description: Any, model: Any, state: ModelState, path: StrPath) -> None:
@@ -95,23 +82,25 @@ def _keep_stock_hybrids(cache: Any, saved: list[dict[str, Any]], model: Any) -> 
     for index, (layer, state) in enumerate(zip(cache.layers, saved, strict=False)):
         if state["kind"] == "LinearAttentionAndFullAttentionLayer" and hasattr(layer, "stream"):
             cache.layers[index] = stock_layers(unwrapped(model))[index]
-            cache._sort_layers()
+            cache.contents.sort_layers()
 
 
 def _restore_history(cache: Any, archive: Archive, model: Any) -> None:
-    description, device = archive.description, cache._history.ids.device
+    description, device = archive.description, cache.contents.history.ids.device
     if "history" in description:
-        cache._history.restore(unpack(description["history"], archive), device)
+        cache.contents.history.restore(unpack(description["history"], archive), device)
     else:  # past a rotary switch, version 1 may have mixed rotations
         rotation = "unknown" if regime(model, description["length"]) else ""
-        cache._history.assume(description["length"], description["tokens"], device, rotation)
+        cache.contents.history.assume(
+            description["length"], description["tokens"], device, rotation
+        )
 
 
 def _describe(layer: Any, prefix: str, tensors: dict[str, TensorParts]) -> dict[str, Any]:
     state: dict[str, Any] = {"kind": type(layer).__name__}
     state["attributes"] = pack(whole_state(layer), prefix, tensors)
     if hasattr(layer, "stream"):
-        rows, real = exported_rows(layer.stream._snapshots()), layer.stream._real()
+        rows, real = exported_rows(layer.snapshots()), layer.real()
         state["stream"] = write_layer(rows, real, f"{prefix}.stream", tensors)
     return state
 
@@ -126,4 +115,4 @@ def _read(layer: Any, index: int, archive: Archive, device: torch.device) -> tup
     set_state(layer, unpack(state["attributes"], archive), archive.description["length"], device)
     if "stream" not in state:
         return [], None
-    return read_layer(archive, f"layers.{index}.stream", state["stream"], layer.stream._options)
+    return read_layer(archive, f"layers.{index}.stream", state["stream"], layer.options)

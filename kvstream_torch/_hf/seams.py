@@ -1,8 +1,9 @@
 """Every place where kvstream reaches into transformers.
 
-Nothing is put on a model or its config, so it pickles, copies and runs other caches as it always
-did, in any thread. Instead a few methods are wrapped on their classes, once in a process. Each
-wrapper looks for a StreamingCache, a Handle or a streamed offset, and otherwise steps aside.
+A few methods are wrapped on their classes, once in a process. Each wrapper looks for our cache, a
+Handle or one of our marks among its arguments, and otherwise steps aside. So a model pickles,
+copies and runs other caches as it always did, in any thread. The one thing that a cache writes on
+a model is `rope_deltas`, which Qwen-VL and its like keep there themselves.
 """
 
 from collections.abc import Callable, Iterable
@@ -18,10 +19,11 @@ from transformers import (
 
 from . import generation
 from .attention import attend
-from .feeding import CACHE_KEYWORDS, cache_keyword, keyword_of
 from .forward import run_pass
 from .layered import LayeredCache
 from .masks import make_mask
+from .rotary import call_rotary, rotary_classes
+from .traits import CACHE_KEYWORDS, keyword_of
 
 Method = Callable[..., Any]
 
@@ -40,6 +42,17 @@ def install(model: Any) -> None:
             if not issubclass(kind, GenerationMixin):
                 # accelerate and torch.compile may hold a `forward` from before it was wrapped.
                 _wrap(kind, "__call__", forward)
+    install_rotary(model)
+
+
+def install_rotary(model: Any) -> None:
+    for kind in rotary_classes(model):
+        _wrap(kind, "__call__", call_rotary)
+
+
+def install_driving(model: Any) -> None:
+    """Lets a cache's driver make the calls that `generate` makes of this model."""
+    _wrap(type(model), "__call__", _drive)
 
 
 def _wrap(kind: type, name: str, around: Method) -> None:
@@ -61,19 +74,26 @@ def _lookup(before: Method, own: Method, /, *args: Any, **kwargs: Any) -> Method
 
 
 def _forward(keyword: str, own: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if generation.SPARE in kwargs:
+    if generation.BACKUP_KEYWORD in kwargs:
         generation.keep_ours(kwargs)
     cache = _named(kwargs, keyword)
     cache = _ours(args) if cache is None else cache
-    if cache is None or cache._passes.current is not None:
+    if cache is None or cache.contents.passes.current is not None:
         return own(model, *args, **kwargs)
-    return run_pass(cache, own, model, args, kwargs)
+    return run_pass(cache.contents, own, model, args, kwargs)
+
+
+def _drive(own: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    cache = None if args else _ours(kwargs.get(name) for name in CACHE_KEYWORDS)
+    if cache is None or (driver := cache.contents.driver) is None:
+        return own(model, *args, **kwargs)
+    return driver(partial(own, model), kwargs)
 
 
 def _configure(own: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (cache := _ours(kwargs.values())) is not None:
-        _named(kwargs, cache_keyword(model))
-        generation.begin(cache, model)
+        _named(kwargs, cache.contents.traits.cache_keyword)
+        generation.begin(cache.contents, model)
     return own(model, *args, **kwargs)
 
 
@@ -93,7 +113,7 @@ def _prefill(
 
 def _speculate(own: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (cache := _ours(kwargs.values())) is not None:
-        generation.check_speculation(cache, model, kwargs["generation_config"])
+        generation.check_speculation(cache.contents, kwargs["generation_config"])
     return own(model, *args, **kwargs)
 
 

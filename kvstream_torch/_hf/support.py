@@ -3,7 +3,10 @@
 from copy import deepcopy
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel, cache_utils
+
+from .traits import adds_distance_bias, looped_layers
 
 # Models with a trained indexer have this layer; transformers 5.17 does not.
 COMPRESSED_LAYER = getattr(cache_utils, "DynamicCompressedLayer", None)
@@ -53,15 +56,7 @@ def stock_layers(model: Any) -> list[Any]:
         if applies:
             raise refusal(model.config.model_type, reason, "call it without a StreamingCache")
     layers = list(cache_utils.DynamicCache(config=config).layers)
-    return layers + _looped_layers(layers, config)
-
-
-def _looped_layers(layers: list[Any], config: Any) -> list[Any]:
-    """Dory runs some layers several times, and adds a cache layer for each run if it finds none."""
-    if getattr(config, "recurrent_kv_cache_mode", None) != "per_loop":
-        return []
-    looped = layers[config.n_input_layers :][: config.n_recurrent_layers]
-    return [deepcopy(layer) for layer in looped * (config.n_recurrent_loops - 1)]
+    return layers + [deepcopy(layers[index]) for index in looped_layers(config)]
 
 
 def _layer_overrides(config: Any) -> list[dict[str, Any]]:
@@ -79,9 +74,8 @@ def is_indexed(layer: Any, config: Any) -> bool:
 
 
 def is_hybrid(layer: Any, config: Any) -> bool:
-    """Inkling's hybrid layers are left out: their attention adds a bias for each distance."""
     kind = cache_utils.LinearAttentionAndFullAttentionLayer
-    return type(layer) is kind and not hasattr(config, "rel_extent")
+    return type(layer) is kind and not adds_distance_bias(config)
 
 
 def is_streamed(layer: Any, config: Any) -> bool:
@@ -102,6 +96,14 @@ def is_recurrent(layer: Any) -> bool:
     return isinstance(layer, cache_utils.LinearAttentionCacheLayerMixin)
 
 
-def offset_holder(model: Any) -> Any:
-    """Where Qwen-VL and its like keep how far images have moved the text's positions."""
-    return next((part for part in (model, model.base_model) if "rope_deltas" in vars(part)), None)
+def layer_devices(model: Any) -> dict[int, torch.device]:
+    """Where each layer computes; with offloading, that is not where its weights rest."""
+    devices = {}
+    for module in model.modules():
+        if isinstance(index := getattr(module, "layer_idx", None), int):
+            hooks = (getattr(part, "_hf_hook", None) for part in module.modules())
+            places = [getattr(hook, "execution_device", None) for hook in hooks]
+            places += [parameter.device for parameter in module.parameters()]
+            if found := [place for place in places if place is not None]:
+                devices[index] = torch.device(found[0])
+    return devices

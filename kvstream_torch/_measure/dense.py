@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from .._hf.saved import layer_devices
 from .._hf.states import State, set_state, whole_state
+from .._hf.support import layer_devices
 from .asking import ROOM, ask
 from .feeding import Feeder
 from .kept import KeptRuns

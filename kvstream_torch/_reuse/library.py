@@ -14,7 +14,7 @@ from .._base.files import StrPath
 from .._base.options import REUSE_DEVICE, Affects, Options, parse_bytes
 from .._hf.cache import StreamingCache
 from .._hf.identity import ModelState
-from .._hf.saved import layer_devices
+from .._hf.support import layer_devices
 from .._stream.snapshot import Snapshot, imported
 from . import files
 from .disk import DiskTier

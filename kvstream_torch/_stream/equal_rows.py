@@ -93,7 +93,7 @@ class EqualRows:
         """Decodes up to 16 tokens, and never waits for the device unless there are hooks."""
         layer, positions, start = self.layer, self.positions, self.length
         tokens, queries = 0 if call.reader else call.kv[0].shape[2], call.out.shape[1]
-        if call.out.is_cuda and is_capturing(self.device):
+        if is_capturing(self.device):
             self.begin_capture(start + tokens)
         self.journal.on_failure(self._retract, start, tokens)
         if call.hooks:

@@ -239,6 +239,14 @@ class Layer:
             rows, [groups * store.layout.group_pages for groups in kept], self.journal
         )
 
+    def move_counters(self, other: "Layer") -> None:
+        """To a layer of as many rows, in place, since a CUDA graph may count there."""
+        other.prefill_tally, self.prefill_tally = self.prefill_tally, self.prefill_tally * 0
+        other.pool.counters.copy_(self.pool.counters)
+        other.selector.coverage.copy_(self.selector.coverage)
+        self.pool.counters.zero_()
+        self.selector.coverage.zero_()
+
     def own_bytes(self) -> int:
         """On the device, without the digests, which belong to groups that may be shared."""
         held = *vars(self.store).values(), *vars(self.pool).values(), *self._earlier_windows

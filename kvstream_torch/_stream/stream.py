@@ -1,6 +1,7 @@
 """KVStream: the public face of one attention layer's cache."""
 
 import warnings
+import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
@@ -22,7 +23,6 @@ from .hooks import Hook
 from .journal import Journal
 from .layer import Attention, LayerShape
 from .operators import Ticket
-from .prefill.ending import announced_length
 from .snapshot import Snapshot, exported_rows, imported_rows
 from .stats import Stats
 
@@ -136,11 +136,8 @@ class KVStream(torch.nn.Module):
         out = q.new_empty(batch, tokens, heads, v.shape[3])
         if tokens:
             kv, hooks = (plain(k), plain(k if self._latent else v)), self._select_hooks.values()
-            call, end = (
-                Attention(query, kv, out, reader or 0, hooks),
-                self._prompt_length or announced_length(),
-            )
-            self._run(k, EqualRows.attend, call, mask, indices, end)
+            call = Attention(query, kv, out, reader or 0, hooks)
+            self._run(k, EqualRows.attend, call, mask, indices, self._prompt_length)
         return _NoBackward.apply(out, q, k, v) if _wants_gradients(q, k, v) else out
 
     @torch.compiler.disable
@@ -282,7 +279,9 @@ class KVStream(torch.nn.Module):
 
     def _length_tensor(self) -> Tensor:
         """`length` as an int64 scalar on the device, which neither waits nor breaks a graph."""
-        return self._ticket.length()
+        if torch.compiler.is_compiling() or not self._rows:
+            return self._ticket.length()
+        return self._rows.positions.lengths[0].long()
 
     @torch.compiler.disable
     def _real(self) -> Tensor:
@@ -347,6 +346,36 @@ class KVStream(torch.nn.Module):
         if self._rows:
             with working_on(self._rows.device):
                 self._rows.reserve(0, room=tokens)
+
+    def _provide_next(self) -> None:
+        """Allocates what the next token needs, as a CUDA graph's replay cannot."""
+        rows = self._rows
+        if rows and (rows.length >= rows.positions.capacity or not rows.layer.fitted):
+            self.reserve(rows.length + 1)
+
+    @property
+    def _buffers_key(self) -> object:
+        """It changes when a CUDA graph of an earlier step would no longer be this stream's."""
+        return self._rows and (weakref.ref(self._rows), id(self._rows.layer.store.kernels))
+
+    @torch.compiler.disable
+    def _exchange(self, spare: EqualRows | None) -> EqualRows | None:
+        """Moves the sequences and counters to buffers that an earlier exchange returned, or to new
+        ones. Returns the old buffers, empty."""
+        old, new, self._room = self._rows, spare, 0
+        if old:
+            window = old.layer.store.window
+            with working_on(old.device):
+                new = new or self._new_rows(len(window), window.dtype, old.device)
+                new.hold(old.snapshots(), self._real())
+                old.layer.move_counters(new.layer)
+        elif new:
+            self._adopt_shape(new.layer.shape.kv_heads, new.layer.shape.head_dim)
+        self._adopt(new)
+        if old:
+            with working_on(old.device):
+                old.hold([], None)
+        return old
 
     def _replayed(self, length: int) -> None:
         """Says what length a CUDA graph's replays have reached. From now on `length` trusts the

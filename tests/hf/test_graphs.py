@@ -9,6 +9,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.overrides import TorchFunctionMode
 
 from kvstream_torch import KVStream, StreamingCache
+from kvstream_torch._stream import equal_rows
+from kvstream_torch._stream.positions import Positions
 from tests.helpers import SPARSE, needs_gpu, relative_error, same_bits
 from tests.hf.models import build, generate, generated_logits, logits, prompt, tiny
 
@@ -64,6 +66,37 @@ def test_generate_compiles_a_reserved_cache_once(family):
     assert relative_error(actual, expected) < 1e-5
     assert counter.frame_count == 1
     assert cache.tokens.shape == (2, 469)
+
+
+def test_a_captured_generate_does_not_ask_the_device_for_lengths(monkeypatch):
+    """As on CUDA: the compiled step's Python runs only to be captured, and the stop is deferred."""
+    model, waits, steps, inside = build("llama"), [], [], []
+
+    def capturing(graph, inputs):
+        def step(*args):
+            inside.append(True)
+            outputs = graph(*args)
+            inside.clear()
+            return outputs
+
+        return step
+
+    def watch(ids, scores):
+        cache.crop(0)  # which transformers' deferred stop calls at every step
+        steps.append(len(waits))
+        return scores
+
+    wait = Positions.synchronize
+    monkeypatch.setattr(Positions, "synchronize", lambda own: waits.append(1) or wait(own))
+    monkeypatch.setattr(equal_rows, "is_capturing", lambda device: bool(inside))
+    config = transformers.CompileConfig(fullgraph=True, backend=capturing, mode=None)
+    config._compile_all_devices = True
+    cache = StreamingCache(model, **SPARSE)
+    cache.reserve(420)
+    generate(model, cache, padded_prompt(400), compile_config=config, logits_processor=[watch])
+    assert all(stream._rows.captured for stream in cache.streams.values())
+    assert len(steps) == 12 and steps[0] == steps[-1]
+    assert cache.get_seq_length() == 411 and len(waits) > steps[-1]
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen4_text"])

@@ -63,7 +63,7 @@ def strike(operation, cache, line, error):
 
 
 def contents(cache):
-    length = cache._check_whole()
+    length = cache.contents.checked_length()
     for stream in cache.streams.values():
         stream._check()
     held = [cache.tokens]

@@ -19,14 +19,13 @@ from kvstream_torch._measure.intervals import mean_interval, share_interval
 from kvstream_torch._measure.progress import silent
 from kvstream_torch._measure.recall import outcomes, task_score
 from kvstream_torch._measure.tasks import TASKS, Item, plant
-from kvstream_torch._stream.prefill.ending import reading_until
 from tests.hf.models import build, logits, prompt, tiny
 from tests.hf.tokenizer import byte_tokenizer
 
 
 def true_kl(model, ids, sizes, scored, **options):
     caches = transformers.DynamicCache(config=model.config), StreamingCache(model, **options)
-    with reading_until(sum(sizes)):
+    with caches[1].contents.reading(sum(sizes)):
         dense, ours = (
             logits(model, cache, ids[:, :-1], [*sizes, *[1] * scored])[0, -scored:].log_softmax(-1)
             for cache in caches

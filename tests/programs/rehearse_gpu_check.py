@@ -9,6 +9,7 @@ import sys
 ABSENT = "accelerate charset_normalizer fastapi matplotlib openai peft torchao uvicorn xdist"
 SMALLER = {  # a later flag takes the place of an earlier one
     "parity": "--device cpu --context 512 --calls 2 --kv int8 --kv-evict clock",
+    "benchmarks.answers": "--device cpu --context 300 --tokens 3 --rows 2",
     "--job": "--device cpu --contexts 600 --tokens 2 --kv-budget 256",
     "--contexts": "--device cpu --contexts 600 --tokens 2 --kv-budget 256 --attention 1x2x32",
     "benchmarks.prefill": "--device cpu --past 600 --attention 1x2x32 --options budget=256",

@@ -13,7 +13,7 @@ GREEDY = {"do_sample": False, "return_dict_in_generate": True, "output_logits": 
 
 def scripted(ids, scores):
     """Both sides take the same tokens, whatever rounding does to a near tie."""
-    return torch.zeros_like(scores).index_fill(1, torch.tensor([5 + ids.shape[1] % 50]), 1e4)
+    return torch.zeros_like(scores).index_fill(1, ids.new_tensor([5 + ids.shape[1] % 50]), 1e4)
 
 
 def settings(ids, new=3, **options):

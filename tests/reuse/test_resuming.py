@@ -5,7 +5,8 @@ import torch
 
 from kvstream_torch import StreamingCache, enable
 from kvstream_torch._hf.feeding import feed
-from kvstream_torch._reuse import prefix, request
+from kvstream_torch._reuse import prefix
+from kvstream_torch._run import reading
 from tests.hf.models import build, gemma3, prompt, qwen_vl
 from tests.reuse.asking import EXACT, ask, counting, joined, reused, settings
 
@@ -14,7 +15,7 @@ STATEFUL = ["gemma3_text", "gemma4_text", "qwen3_5_text", "lfm2", "qwen4_text"]
 
 @pytest.fixture
 def close_checkpoints(monkeypatch):
-    for module in (prefix, request):
+    for module in (prefix, reading):
         monkeypatch.setattr(module, "CHECKPOINT_TOKENS", 64)
 
 
@@ -119,7 +120,7 @@ def test_nothing_is_reused_across_a_rotary_switch():
 def test_what_ids_do_not_determine_is_neither_matched_nor_kept():
     model, ids = build("llama"), prompt(100)
     padded = ids.clone()
-    padded[0, :10] = 0
+    padded[0, -10:] = 0
     unusual = [
         (ids, {"inputs_embeds": model.get_input_embeddings()(prompt(100))}),
         (ids, {"position_ids": 2 * torch.arange(100)[None]}),

@@ -10,7 +10,6 @@ from kvstream_torch import KVStream, dump_kv_select, read_trace
 from kvstream_torch._base.options import Options
 from kvstream_torch._measure.bench.attention import RandomLayer
 from kvstream_torch._stream.prefill import fused, tiling
-from kvstream_torch._stream.prefill.ending import reading_until
 from kvstream_torch.kernels.layout import FORMATS
 from tests.helpers import (
     BACKENDS,
@@ -73,10 +72,10 @@ def test_a_prompts_ending_takes_more_pages_however_it_is_chunked():
     qkv, cells = random_qkv(7168, heads=1), []
     for chunk in (1024, 2048):
         stream = filled(qkv, 1024, budget=256, threshold=0)
-        with reading_until(7168):
-            decode(stream, part(qkv, 0, 3072), chunk)
-            body = stream._prefill_cells
-            decode(stream, qkv, chunk)
+        stream._prompt_length = 7168
+        decode(stream, part(qkv, 0, 3072), chunk)
+        body = stream._prefill_cells
+        decode(stream, qkv, chunk)
         cells.append((body, (3 * stream._prefill_cells - body) / 2))
     assert cells[0] == pytest.approx(cells[1], abs=1)
     assert cells[0][0] < 3 * 256 and cells[0][1] == pytest.approx(cells[0][0] + 2 * 256, abs=1)

@@ -1,25 +1,27 @@
 """`enable`: one line after which a model's `generate` streams, and reads no text twice."""
 
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
-from transformers import StoppingCriteriaList
-
 from .._base.files import StrPath
 from .._base.options import REUSE_DEVICE, Options, parse_size
 from .._hf.cache import StreamingCache
-from .._hf.chunking import why_not_in_chunks
-from .._hf.feeding import cache_keyword, default_chunk
+from .._hf.feeding import default_chunk
 from .._hf.identity import ModelState, unwrapped
-from .._hf.rotary import regime
+from .._hf.seams import install_driving
+from .._hf.step_graph import StepGraph
+from .._reuse.library import Library
 from .._stream.stats import Stats
-from .generate import Generate, prompt_length, setting, with_a_cache
-from .library import Library
-from .request import Reader, Request, check_reusable, keep_cache, needs_checkpoints
+from .driver import Driver, Request
+from .enabled_generate import EnabledGenerate, prompt_shape, setting, with_a_cache
+from .libraries import open_library
+from .reading import Source
+from .rows import CacheRow
+
+_OTHER_OPTIONS = "this cache has other options than enable was given; use the same"
 
 
 @dataclass(frozen=True)
@@ -46,24 +48,22 @@ def enable(
     """Makes `model.generate`, and so `pipeline`, use a StreamingCache with these options, prefill
     `chunk` tokens at a time, and resume from the longest prefix that has been read before.
 
-    Finished prompts stay in RAM within `reuse_ram` bytes, and in the folder `reuse_dir` within
-    `reuse_disk`; the least recently used go first. See docs/reuse.md.
+    Finished prompts stay in RAM within `reuse_ram` bytes, of which `reuse_device` may be on a GPU,
+    and in the folder `reuse_dir` within `reuse_disk`; the least recently used go first.
+    See docs/reuse.md.
     """
     size = None if chunk is None else parse_size("chunk", chunk)
     model = unwrapped(model)
     if not hasattr(model, "generate"):
         raise ValueError(f"{type(model).__name__} cannot generate; use AutoModelForCausalLM")
-    if isinstance(vars(model).get("generate"), Generate) and model.generate.model is model:
+    if isinstance(vars(model).get("generate"), EnabledGenerate) and model.generate.model is model:
         raise ValueError(
             "this model is already enabled; call model.generate.switch.disable() first"
         )
-    trial = StreamingCache(model, **options)  # refuses a model or an option now, not in a request
-    library = Library(model, trial._options, reuse_ram, reuse_device, reuse_dir, reuse_disk)
-    if reason := why_not_in_chunks(model):
-        warnings.warn(f"every prompt will be read afresh and in one call: {reason}", stacklevel=2)
-    elif library.keeps:
-        check_reusable(trial)
-    return Switch(model, trial._options, library, size)
+    # This refuses a model or an option now, and not in a request.
+    trial = StreamingCache(model, **options).contents
+    library = open_library(trial, reuse_ram, reuse_device, reuse_dir, reuse_disk)
+    return Switch(model, trial.options, library, size)
 
 
 class Switch:
@@ -71,27 +71,29 @@ class Switch:
 
     def __init__(self, model: Any, options: Options, library: Library, chunk: int | None) -> None:
         self._model, self._options, self._library, self._chunk = model, options, library, chunk
-        self._splits = why_not_in_chunks(model) is None
         self._lock = threading.RLock()  # requests take turns
-        self._asked = threading.local()
+        self._requests: dict[int, Request] = {}  # of the threads that are in `request`
+        self._graphs: list[StepGraph] = []  # idle. A second is made if `generate` calls itself
         self._totals = ReuseStats()
-        self._generate = model.generate = Generate(self, model)
+        install_driving(model)
+        self._generate = model.generate = EnabledGenerate(self, model, self._run)
 
     def stats(self) -> ReuseStats:
-        return replace(
-            self._totals, ram_bytes=self._library.ram_bytes, disk_bytes=self._library.disk_bytes
-        )
+        library = self._library
+        return replace(self._totals, ram_bytes=library.ram_bytes, disk_bytes=library.disk_bytes)
 
     def clear(self) -> None:
         """Forgets every prompt, in RAM and in `reuse_dir`. The weights will be read anew too."""
         with self._lock:
             self._library.clear()
+            self._graphs.clear()
 
     def disable(self) -> None:
-        """Gives the model its own `generate` back, and frees the RAM. The folder stays."""
+        """Gives the model its own `generate` back, and frees the memory. The folder stays."""
         with self._lock:
             self._generate.remove()
             self._library.release()
+            self._graphs.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -110,54 +112,65 @@ class Switch:
         `on_chunk(held, total)` is called after resuming and after each chunk of the prompt, and
         may raise to cancel. A given `cache` is reset, and used in place of a new one.
         """
-        if cache is not None:
-            self._check_options(cache)
-        outer, self._asked.request = getattr(self._asked, "request", None), Request(on_chunk, cache)
+        if cache is not None and cache.contents.options != self._options:
+            raise ValueError(_OTHER_OPTIONS)
+        thread = threading.get_ident()
+        outer, self._requests[thread] = self._requests.get(thread), Request(on_chunk, cache)
         try:
-            yield self._asked.request
+            yield self._requests[thread]
         finally:
-            self._asked.request = outer
+            del self._requests[thread]
+            if outer:
+                self._requests[thread] = outer
 
     def remember(self, cache: StreamingCache) -> None:
         """Keeps what a cache of this model holds, such as a loaded one, for later requests."""
-        if not self._library.accepts(cache._options):
-            self._check_options(cache)
-        padded = any(stream._padded for stream in cache.streams.values())
-        if cache.tokens is None or len(cache.tokens) != 1 or padded:
+        contents, ids = cache.contents, cache.tokens
+        if not self._library.accepts(contents.options):
+            raise ValueError(_OTHER_OPTIONS)
+        if ids is None or len(ids) != 1 or any(layer.padded for layer in contents.streamed):
             raise ValueError("only a cache of one unpadded sequence of known tokens can be reused")
         with self._lock:
-            stamp = ModelState(self._model)
-            if not cache._origin.is_at(stamp):
+            state, regime = ModelState(self._model), contents.traits.regime(ids.shape[1])
+            if not contents.origin.is_at(state):
                 raise ValueError("another model or adapter filled this cache; prefill it again")
-            if scope := self._library.scope(stamp, regime(self._model, cache.tokens.shape[1])):
-                keep_cache(self._library, cache, scope, {} if needs_checkpoints(cache) else None)
-
-    def _check_options(self, cache: StreamingCache) -> None:
-        if cache._options != self._options:
-            raise ValueError("this cache has other options than enable was given; use the same")
+            if scope := self._library.scope(state, regime):
+                checkpoints: Any = {} if contents.needs_checkpoints else None
+                Source(self._library, scope, regime).keep(
+                    CacheRow(cache), ids[0].numpy(), checkpoints
+                )
 
     def _run(self, generate: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
-        request = getattr(self._asked, "request", None) or Request()
-        kwargs = with_a_cache(self._model, kwargs)
-        chunk = setting(self._model, kwargs, "prefill_chunk_size")
+        model, request = self._model, self._requests.get(threading.get_ident()) or Request()
+        kwargs = with_a_cache(model, kwargs)
+        chunk = setting(model, kwargs, "prefill_chunk_size")
         if chunk is not None:
             chunk, kwargs["prefill_chunk_size"] = parse_size("prefill_chunk_size", chunk), None
-        chunk = (chunk or self._chunk or default_chunk(self._model.device)) if self._splits else 0
-        with self._lock:
+        chunk = chunk or self._chunk or default_chunk(model.device)
+        with self._lock, self._graph(not setting(model, kwargs, "disable_compile")) as graph:
             if request.cache is None:
-                request.cache = StreamingCache(self._model, **asdict(self._options))
+                request.cache = StreamingCache(model, **asdict(self._options))
             else:
                 request.cache.reset()
             request.prompt_tokens = request.reused = 0
-            reader = Reader(self._model, self._library, request, chunk, prompt_length(kwargs))
-            criteria = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), reader])
-            kwargs |= {cache_keyword(self._model): request.cache, "stopping_criteria": criteria}
+            contents = request.cache.contents
+            driver = Driver(request, self._library, graph, chunk, prompt_shape(kwargs))
             try:
-                with reader.watching():
-                    return generate(**kwargs)
+                contents.driver = driver
+                return generate(**kwargs | {contents.traits.cache_keyword: request.cache})
             finally:
-                reader.keep()
+                contents.driver = None
+                driver.keep()
                 self._count(request)
+
+    @contextmanager
+    def _graph(self, wanted: bool) -> Iterator[StepGraph | None]:
+        graph = self._graphs.pop() if self._graphs else StepGraph(self._model)
+        try:
+            yield graph if wanted else None
+        finally:
+            graph.take_back()
+            self._graphs = [graph]
 
     def _count(self, request: Request) -> None:
         assert request.cache is not None

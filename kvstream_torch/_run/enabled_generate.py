@@ -1,22 +1,24 @@
-"""The stand-in for a model's `generate`, and what it reads in the caller's arguments."""
+"""What replaces `model.generate` while `enable` is on, and what it reads in the arguments."""
 
 import inspect
 import operator
+from collections.abc import Callable
 from functools import update_wrapper
 from typing import Any
 
 from torch import Tensor
 from transformers import GenerationMixin
 
-from .._hf.feeding import CACHE_KEYWORDS
+from .._hf.traits import CACHE_KEYWORDS
 
 
-class Generate:
-    """Stands in for one model's `generate`. A copy or a pickle of the model gets the plain one."""
+class EnabledGenerate:
+    """A copy or a pickle of the model gets the plain `generate`."""
 
-    def __init__(self, switch: Any, model: Any) -> None:
+    def __init__(self, switch: Any, model: Any, run: Callable[..., Any]) -> None:
+        """`run(plain_generate, kwargs)` serves each call that brings no cache of its own."""
         update_wrapper(self, model.generate, updated=())
-        self.switch, self.model, self.is_on = switch, model, True
+        self.switch, self.model, self.is_on, self._run = switch, model, True, run
         self._plain, self._was_own = model.generate, "generate" in vars(model)
         self._positional = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
 
@@ -24,7 +26,7 @@ class Generate:
         named = dict(**dict(zip(self._positional, args, strict=False)), **kwargs)
         if not self.is_on or _brings_own_cache(named):
             return self._plain(*args, **kwargs)
-        return self.switch._run(self._call_plain, named)
+        return self._run(self._call_plain, named)
 
     def _call_plain(self, **kwargs: Any) -> Any:
         """A model's own `generate` may have another name for its first argument."""
@@ -68,7 +70,9 @@ def setting(model: Any, kwargs: dict[str, Any], name: str) -> Any:
     return next((value for value in values if value is not None), None)
 
 
-def prompt_length(kwargs: dict[str, Any]) -> int:
-    """0 where the caller gives none."""
+def prompt_shape(kwargs: dict[str, Any]) -> tuple[int, int]:
+    """Rows and tokens, or zeros where the caller gives no prompt."""
     given = (kwargs.get(name) for name in ("inputs_embeds", "inputs", "input_ids"))
-    return next((x.shape[1] for x in given if isinstance(x, Tensor) and x.dim() > 1), 0)
+    return next(
+        ((len(x), x.shape[1]) for x in given if isinstance(x, Tensor) and x.dim() > 1), (0, 0)
+    )

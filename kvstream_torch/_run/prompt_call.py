@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._hf.feeding import CACHE_KEYWORDS
+from .._hf.traits import CACHE_KEYWORDS
 
 _INPUTS = ("input_ids", "inputs_embeds")  # [batch, tokens, ...]
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # [batch, tokens]
@@ -21,6 +21,7 @@ class PromptCall:
         inputs = next((self._given[name] for name in _INPUTS if name in self._given), None)
         self.rows: int = 0 if inputs is None else inputs.shape[0]
         self.length: int = 0 if inputs is None else inputs.shape[1]
+        self._device = None if inputs is None else inputs.device
         self.has_token_types = "token_type_ids" in self._given
 
     @property
@@ -34,25 +35,35 @@ class PromptCall:
         typed = any(self._given[name].any() for name in _TOKEN_TYPES if name in self._given)
         return bool(self.length) and self._given.keys() <= known and plain and not typed
 
-    def tokens(self) -> np.ndarray | None:
-        """The ids, if they alone make the prompt, and every row has the same ones, as beams do."""
-        given = self._given
-        if not self.can_split or "inputs_embeds" in given:
-            return None
-        ids = given["input_ids"]
-        counted = all(
-            (given[name] == torch.arange(self.length, device=given[name].device)).all()
-            for name in _POSITIONS
-            if name in given
-        )
-        unpadded = "attention_mask" not in given or given["attention_mask"].all()
-        if not (counted and unpadded and (ids == ids[0]).all()):
-            return None
-        return ids[0].cpu().numpy().astype(np.int32)
+    def real(self) -> Tensor:
+        """bool [rows, length], False for padding."""
+        mask = self._given.get("attention_mask")
+        if isinstance(mask, Tensor) and mask.shape == (self.rows, self.length):
+            return mask.bool()
+        return torch.ones(self.rows, self.length, dtype=torch.bool, device=self._device)
 
-    def part(self, start: int, end: int, rows: int) -> dict[str, Any]:
+    def padding(self, rows: int) -> int:
+        """Positions of padding in the caller's `rows`, which `generate` may have repeated."""
+        return int((~self.real()).sum()) * rows // self.rows if self.rows else 0
+
+    def prompts(self) -> list[np.ndarray] | None:
+        """Each row's ids without its padding, if they alone make its prompt and no row ends in
+        padding."""
+        given, real = self._given, self.real()
+        if "inputs_embeds" in given or not real[:, -1].all():
+            return None
+        counted = real.cumsum(1) - 1
+        positions = given.get("position_ids", torch.arange(self.length, device=real.device))
+        if ((positions != counted) & real).any():
+            return None
+        rows = zip(given["input_ids"].cpu(), real.cpu(), strict=True)
+        return [ids[is_real].numpy().astype(np.int32) for ids, is_real in rows]
+
+    def part(self, start: int, end: int, rows: int, logits: bool = True) -> dict[str, Any]:
         """The arguments for those tokens of the first rows, once the earlier ones are cached."""
         part = dict(self.kwargs)
+        if not logits and "logits_to_keep" in part:
+            part["logits_to_keep"] = 1
         for name, value in self._given.items():
             if name in _INPUTS or name in _TOKEN_TYPES:
                 part[name] = value[:rows, start:end]
