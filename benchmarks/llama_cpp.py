@@ -1,123 +1,133 @@
-"""A token at a depth over its own empty-context time, here and in llama.cpp, on a CPU.
+"""The whole job, here and in llama.cpp: a real model reads a text on a CPU, and answers.
 
-Usage: python -m benchmarks.llama_cpp [--llama-bench PATH] [--depth 32k] [--layers 4]
-It needs llama.cpp's llama-bench, and the gguf package.
+Usage: python -m benchmarks.llama_cpp TEXT [--contexts 4k,32000] [--types F32,Q8_0] [--layers N]
+It needs llama.cpp's llama-completion, built for this processor, and the gguf package.
 
-Both sides get the same shape, random weights of the same type, and the same threads. llama-bench
-really prefills its depth, so the model keeps only some layers, with the output head cut in
-proportion: attention's share of a token stays what it is in the whole model. Ours also runs the
-whole shape, since its fixed costs do not shrink with the layers.
+Both sides get the same checkpoint, prompt and threads. llama.cpp's settings are first tried on one
+layer. Each type of weights then runs in the best for the first token, and the best for later ones.
 """
 
 import argparse
-import json
+import re
 import shutil
 import subprocess
+from itertools import product
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
-import gguf
-import numpy as np
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kvstream_torch._base.options import Options, parse_size
-from kvstream_torch._measure.bench.entrants import parse_entrants
-from kvstream_torch._measure.bench.model import ModelSteps, random_model
-from kvstream_torch._measure.bench.steps import measure_steps
+from kvstream_torch._cli.flags.common import DEFAULT_MODEL
+from kvstream_torch._measure.bench.entrants import PEERS, parse_entrants
+from kvstream_torch._measure.bench.job import asking_about, run_jobs
 from kvstream_torch._measure.hardware import choose_dtype, describe
-from kvstream_torch._measure.shapes import SHAPES, ModelShape
+
+from .gguf_file import write_gguf
 
 CPU = torch.device("cpu")
-TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
-SETTINGS = [  # a quantised V needs flash attention
+SETTINGS = [  # quantised values need flash attention
     f"-fa {flash} -ctk {keys} -ctv {values}"
     for flash, keys, values in (
-        (0, "f16", "f16"),
-        (0, "bf16", "bf16"),
-        (0, "q8_0", "f16"),
-        (1, "f16", "f16"),
-        (1, "q8_0", "q8_0"),
+        ("on", "f16", "f16"),
+        ("on", "f32", "f32"),
+        ("on", "q8_0", "q8_0"),
+        ("off", "f16", "f16"),
+        ("off", "f32", "f32"),
+        ("off", "q8_0", "f16"),
     )
 ]
-TRIAL_DEPTH = 4096  # at which the settings are compared
-TOKENS, REPEATS = 32, 5
+TRIAL_CONTEXT = 8192
 
 
-def write_gguf(path: Path, shape: ModelShape, dtype: torch.dtype, context: int) -> None:
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(shape.num_hidden_layers)
-    writer.add_context_length(context)
-    writer.add_embedding_length(shape.hidden_size)
-    writer.add_feed_forward_length(shape.intermediate_size)
-    writer.add_head_count(shape.num_attention_heads)
-    writer.add_head_count_kv(shape.num_key_value_heads)
-    writer.add_key_length(shape.head_dim)
-    writer.add_value_length(shape.head_dim)
-    writer.add_rope_dimension_count(shape.head_dim)
-    writer.add_layer_norm_rms_eps(1e-6)
-    writer.add_vocab_size(shape.vocab_size)
-    writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, shape.num_hidden_layers)
-    kind = gguf.GGMLQuantizationType[TYPES[dtype]]
-    for name, weight in random_model(shape, torch.float32, CPU).named_parameters():
-        values: np.ndarray = weight.detach().numpy()
-        own = kind if values.ndim == 2 else gguf.GGMLQuantizationType.F32
-        name = names.get_name(name, try_suffixes=(".weight",))
-        writer.add_tensor(name, gguf.quantize(values, own), raw_dtype=own)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+class Times(NamedTuple):
+    prompt_tokens: int
+    first_token_s: float
+    ms_per_token: float
+    total_s: float
+
+    def __str__(self) -> str:
+        token = f"{self.ms_per_token:.1f} ms a token, {self.total_s:.1f} s in all"
+        return f"{self.prompt_tokens:,} tokens in {self.first_token_s:.2f} s, {token}"
 
 
-def llama_ms(program: str, model: Path, setting: str, depth: int) -> float:
-    flags = f"-p 0 -n {TOKENS} -d {depth} -r {REPEATS} -t {torch.get_num_threads()} -ngl 0 -o json"
-    command = [program, "-m", str(model), *flags.split(), *setting.split()]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
+def run_llama(program: str, model: Path, setting: str, prompt: str, room: int, n: int) -> Times:
+    """`n` tokens follow the first. The times are llama.cpp's own, and leave out loading."""
+    (file := model.with_name("prompt.txt")).write_text(prompt, "utf-8")
+    flags = f"-c {room + n + 8} -n {n + 1} -t {torch.get_num_threads()} -ngl 0 --temp 0 {setting}"
+    flags += " --ignore-eos --perf --no-escape --no-display-prompt -no-cnv"
+    command = [program, "-m", str(model), "-f", str(file), *flags.split()]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    found = re.findall(r"eval time = *([\d.]+) ms / *(\d+)", done.stderr)
+    if done.returncode or len(found) != 2:
         raise SystemExit(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
-    (test,) = json.loads(done.stdout)
-    return median(test["samples_ns"]) / TOKENS / 1e6
+    (first, tokens), (later, steps) = ((float(ms), int(count)) for ms, count in found)
+    return Times(tokens, first / 1000, later / steps, (first + later) / 1000)
 
 
-def report(label: str, ms: float, empty: float, more: str = "") -> None:
-    print(f"{label}: {ms:.2f} ms, {ms / empty:.2f} times its empty {empty:.2f}{more}", flush=True)
+def load(name: str, layers: int | None, dtype: torch.dtype) -> Any:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    if layers:
+        model.model.layers = model.model.layers[:layers]
+        model.config.num_hidden_layers = layers
+        model.config.layer_types = model.config.layer_types[:layers]
+    return model
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--program", default="llama-completion", metavar="PATH")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a dense Granite 4")
+    parser.add_argument("--contexts", default="32000")
+    parser.add_argument("--tokens", type=int, default=64, help="after the first")
+    parser.add_argument("--layers", type=int, help="keep only the first ones, on both sides")
+    parser.add_argument("--types", default="F32,Q8_0", help="of llama.cpp's weights")
+    parser.add_argument("--setting", help="llama.cpp's flags, in place of the trial")
+    parser.add_argument("--dtype", default="auto", help="of our weights")
+    parser.add_argument("--caches", default="kvstream", help="as in kvstream bench; '' for none")
+    args = parser.parse_args(argv)
+    if not shutil.which(args.program):
+        parser.error(f"there is no program {args.program}; name it with --program")
+    return args
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-bench", default="llama-bench", metavar="PATH")
-    parser.add_argument("--shape", choices=SHAPES, default=next(iter(SHAPES)))
-    parser.add_argument("--layers", type=int, default=4)
-    parser.add_argument("--depth", default="32k")
-    parser.add_argument("--dtype", default="auto")
-    parser.add_argument("--caches", default="kvstream,kvstream:threshold=0")
-    args = parser.parse_args(argv)
-    if not (program := shutil.which(args.llama_bench)):
-        parser.error(f"there is no program {args.llama_bench}; name it with --llama-bench")
-    depth, dtype = parse_size("--depth", args.depth), choose_dtype(args.dtype, CPU)
-    entrants, whole = parse_entrants(args.caches, Options(), ()), SHAPES[args.shape]
-    vocabulary = whole.vocab_size * args.layers // whole.num_hidden_layers
-    cut = whole._replace(num_hidden_layers=args.layers, vocab_size=vocabulary)
-    print(f"{args.shape}'s shape at {depth:,} random tokens, in {dtype}, on {describe(CPU)}")
+    args = parse(argv)
+    contexts = [parse_size("each of --contexts", text) for text in args.contexts.split(",")]
+    entrants = parse_entrants(args.caches, Options(), PEERS) if args.caches else []
+    dtype, tokenizer = choose_dtype(args.dtype, CPU), AutoTokenizer.from_pretrained(args.model)
+    document = tokenizer.encode(args.text.read_text("utf-8"))
+    if len(document) < max(contexts):
+        raise SystemExit(f"{args.text} has only {len(document):,} tokens; lower --contexts")
+    model, settings = load(args.model, args.layers, dtype), [args.setting]
+    print(f"{args.model}, {model.config.num_hidden_layers} layers, on {describe(CPU)}")
 
     with TemporaryDirectory() as folder:
-        model = Path(folder, "random.gguf")
-        write_gguf(model, cut, dtype, depth + TOKENS)
-        trials = {own: llama_ms(program, model, own, min(depth, TRIAL_DEPTH)) for own in SETTINGS}
-        for setting, ms in trials.items():
-            print(f"  {setting} at {min(depth, TRIAL_DEPTH):,}: {ms:.2f} ms", flush=True)
-        best = min(trials, key=trials.__getitem__)
-        times = [llama_ms(program, model, best, each) for each in (depth, 0)]
-        report(f"llama.cpp {best}, {args.layers} layers", *times)
-    for shape in dict.fromkeys((cut, whole)):
-        subject = ModelSteps(random_model(shape, dtype, CPU), longest_prefill=0)
-        for row in measure_steps(subject, entrants, depth, TOKENS):
-            label = f"{row.cache}, {shape.num_hidden_layers} layers"
-            if row.skipped:
-                raise SystemExit(f"{label}: {row.skipped}")
-            report(label, row.ms_per_token, row.empty_ms, f"; {row.cells:,.0f} cells a query")
+        path = Path(folder, "model.gguf")
+
+        def llama(setting: str, context: int) -> Times:
+            prompt = tokenizer.decode(asking_about(document, tokenizer, context))
+            return run_llama(args.program, path, setting, prompt, context, args.tokens)
+
+        if not args.setting:
+            write_gguf(path, load(args.model, 1, dtype), tokenizer, "Q8_0")
+            trials = {own: llama(own, min(max(contexts), TRIAL_CONTEXT)) for own in SETTINGS}
+            print(*(f"  trial of {own}: {times}" for own, times in trials.items()), sep="\n")
+            reading = min(trials, key=lambda own: trials[own].first_token_s)
+            answering = min(trials, key=lambda own: trials[own].ms_per_token)
+            settings = sorted({reading, answering})
+        for kind in args.types.split(","):
+            write_gguf(path, model, tokenizer, kind)
+            for setting, context in product(settings, contexts):
+                print(f"llama.cpp, {kind}, {setting}: {llama(setting, context)}", flush=True)
+    for context in contexts:
+        prompt = asking_about(document, tokenizer, context)
+        for job in run_jobs(model, entrants, prompt, args.tokens):
+            times = Times(context, job.first_token_s, job.ms_per_token, job.total_s)
+            print(f"{job.cache}, {dtype}: {job.skipped or times}", flush=True)
 
 
 if __name__ == "__main__":

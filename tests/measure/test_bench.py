@@ -11,7 +11,6 @@ from kvstream_torch._base.options import Options
 from kvstream_torch._measure.bench import chunks, job
 from kvstream_torch._measure.bench.entrants import PEERS, parse_entrants
 from kvstream_torch._measure.peak import Peak
-from kvstream_torch._measure.shapes import SHAPES, ModelShape
 from tests.helpers import ROOT, dense_attention, random_qkv, relative_error
 from tests.hf.models import generate, prompt, tiny
 
@@ -73,11 +72,19 @@ def test_a_checkout_is_timed_in_a_process_of_its_own(capsys):
     assert str(ROOT / "kvstream_torch") in printed and "256 cells in pages" in printed
 
 
-@pytest.mark.skipif(not shutil.which("llama-bench"), reason="needs llama.cpp")
-def test_llama_cpp_runs_the_same_shape(monkeypatch, capsys):
+@pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp")
+def test_llama_cpp_reads_the_same_prompt(tmp_path, capsys):
     pytest.importorskip("gguf")
     from benchmarks import llama_cpp
 
-    monkeypatch.setitem(SHAPES, "tiny", ModelShape(2, 64, 64, 4, 2, 32, 96, False))
-    llama_cpp.main(["--shape", "tiny", "--layers", "1", "--depth", "300", "--dtype", "float32"])
-    assert capsys.readouterr().out.count("times its empty") == 5
+    (text := tmp_path / "text.txt").write_text("A short text, told many times over. " * 50)
+    flags = ["--layers", "1", "--contexts", "200", "--tokens", "2", "--types", "Q8_0"]
+    llama_cpp.main([str(text), *flags, "--setting=-fa on"])
+    assert capsys.readouterr().out.count("200 tokens in") == 2
+
+
+def test_a_prefills_growth_and_kernels_are_reported(capsys):
+    flags = ["--past", "4000", "--attention", "1x2x32", "--options", "budget=256"]
+    prefill.main(["growth", "kernels", *flags, "--device", "cpu", "--dtype", "float32"])
+    printed = capsys.readouterr().out
+    assert printed.count(" times\n") == printed.count("multiply-adds a second") == 2
