@@ -26,10 +26,11 @@ from .common import (
     tuning,
     value_width,
     window_cell,
+    window_row,
 )
-from .latent import page_products, window_products
+from .latent import page_products, row_products
 from .launch import entry
-from .softmax import narrow, weigh_products
+from .softmax import narrow, weigh
 
 _LATENT_HEADS = 16  # whose sums fit in a program's registers
 
@@ -150,13 +151,12 @@ def _attend(
             if visible is not None:
                 seen &= tl.load(visible + cell, seen, 0) != 0
             if L.latent:
-                qk = window_products(queries, q_strides[3], real, raw, cell, seen, L, DOT)
+                rows = raw + window_row(cell) * L.width
+                qk = row_products(queries, q_strides[3], real, rows, seen, L, DOT)
             else:
                 k = load_window(raw, cell, seen, L, BLOCK_W).to(DOT)
                 qk = tl.dot(queries, tl.trans(k), input_precision="ieee")
-            p, shrink, peak, mass = weigh_products(
-                qk, seen[None, :], peak, mass, scale, softcap, CAPPED
-            )
+            p, shrink, peak, mass = weigh(qk, seen[None, :], peak, mass, scale, softcap, CAPPED)
             v = load_window(raw + WINDOW * L.width, cell, seen, L, BLOCK_W).to(DOT)
             sums = tl.dot(p.to(DOT), v, sums * shrink, input_precision="ieee")
             first += TILE
@@ -183,7 +183,7 @@ def _attend(
             else:
                 keys = narrow(decode(pages, within, digests, valid, 0, L, False, BLOCK_W), DOT)
                 products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-            w, fade, peak, mass = weigh_products(
+            w, fade, peak, mass = weigh(
                 products, valid[None, :], peak, mass, scale, softcap, CAPPED, boost
             )
             values = decode(pages, within, digests, valid, 0, L, L.latent == 0, BLOCK_W)

@@ -14,12 +14,13 @@ from .common import (
     LOG2_E,
     LOWEST,
     before_ampere,
-    block_width,
     dot_type,
     pipelined,
     stages,
     tuning,
+    value_width,
 )
+from .latent import row_products
 from .launch import entry
 from .softmax import narrow, weigh
 from .staging import Piece, for_each_piece, piece_pages
@@ -29,7 +30,7 @@ def attend_tiles(
     store: StoreBuffers, query: Query, tiles: Tiles, chosen: TilePages, out: Tensor
 ) -> None:
     shape, (heads, count) = store.layout, chosen.counts.shape
-    members, width, dot = out.shape[1] // heads, block_width(shape), dot_type(out.dtype)
+    members, width, dot = out.shape[1] // heads, value_width(shape), dot_type(out.dtype)
     exact = dot == tl.float32
     small = exact or before_ampere()  # those products do not run on tensor cores
     rows = max(min((2048 if small else 16384) // width, 128), 16)  # that fit in registers
@@ -109,29 +110,30 @@ def _attend_pages(
     position, _, real = _rows(bounds, MEMBERS, ROWS)
     if (end == 0) | (tl.max(real.to(tl.int32)) == 0):
         return
-    queries = _load_queries(q, q_strides, bounds, head, L, MEMBERS, ROWS, BLOCK_W).to(DOT)
+    queries = _load_queries(q, q_strides, bounds, head, L, MEMBERS, DOT, ROWS, BLOCK_W)
     sums, peak, mass = _load_state(state, head, L, ROWS, BLOCK_W)
     channel = tl.arange(0, BLOCK_W)[None, :]
-    staged += tl.program_id(2) * room * (L.page * 2 * L.width)
+    VALUES_AT: tl.constexpr = 0 if L.latent else L.width
+    staged += tl.program_id(2) * room * (L.page * (VALUES_AT + L.width))
     own_list = head * list_strides[0] + tile * list_strides[1] + first
     for start in pipelined(0, end, CELLS, num_stages=STAGES):
         index = start + tl.arange(0, CELLS)
         valid, within = index < end, index % L.page
         page = tl.load(listed + own_list + index // L.page, valid, 0)
         place = (page - number * room) * L.page + within
-        rows = staged + (place[:, None] * (2 * L.width) + channel)
+        rows = staged + place * (VALUES_AT + L.width)
         inside = valid[:, None] & (channel < L.width)
         seen = valid[None, :]
         if visible is not None:
             cell = FIRST + page * L.page + within
             seen = _marked(visible, visible_strides, head, cell, position, seen & real[:, None])
-        keys = tl.load(rows, inside, 0.0)
+        products = _products(queries, q_strides[2], real, rows, valid, L, DOT)
         boost = tl.load(boosts + own_list + index // L.page, valid, 0.0)
         weights, shrink, peak, mass = weigh(
-            queries, keys, seen, peak, mass, scale, softcap, CAPPED, boost
+            products, seen, peak, mass, scale, softcap, CAPPED, boost
         )
-        values = tl.load(rows + L.width, inside, 0.0)
-        sums = tl.dot(weights, values, sums * shrink, input_precision="ieee")
+        values = tl.load(rows[:, None] + (VALUES_AT + channel), inside, 0.0)
+        sums = tl.dot(weights.to(DOT), values, sums * shrink, input_precision="ieee")
     tl.debug_barrier()
     own = _state_of(state, head, L, ROWS)
     tl.store(own[:, None] + channel, sums, channel < L.width)
@@ -172,7 +174,7 @@ def _attend_tiles(
     token, stored, end = tl.load(bound) + position, tl.load(bound + 2) * L.page, tl.load(bound + 3)
     if visible is None:
         end = tl.minimum(end, first_cell + tl.max(token) + 1)
-    queries = _load_queries(q, q_strides, bounds, head, L, MEMBERS, ROWS, BLOCK_W).to(DOT)
+    queries = _load_queries(q, q_strides, bounds, head, L, MEMBERS, DOT, ROWS, BLOCK_W)
     sums, peak, mass = _load_state(state, head, L, ROWS, BLOCK_W)
     channel = tl.arange(0, BLOCK_W)[None, :]
     raw += head * 2 * raw_cells * L.width
@@ -185,12 +187,12 @@ def _attend_tiles(
         else:
             asked = (cell < end) & real[:, None]
             seen = _marked(visible, visible_strides, head, cell, position, asked)
-        at = tl.where(cell < FIRST, cell, cell - skipped)[:, None] * L.width + channel
+        rows = tl.where(cell < FIRST, cell, cell - skipped) * L.width
         inside = (cell < end)[:, None] & (channel < L.width)
-        keys = tl.load(raw + at, inside, 0.0).to(DOT)
-        weights, shrink, peak, mass = weigh(queries, keys, seen, peak, mass, scale, softcap, CAPPED)
-        values = tl.load(raw_values + at, inside, 0.0).to(DOT)
-        sums = tl.dot(weights, values, sums * shrink, input_precision="ieee")
+        products = _products(queries, q_strides[2], real, raw + rows, cell < end, L, DOT)
+        weights, shrink, peak, mass = weigh(products, seen, peak, mass, scale, softcap, CAPPED)
+        values = tl.load(raw_values + (rows[:, None] + channel), inside, 0.0).to(DOT)
+        sums = tl.dot(weights.to(DOT), values, sums * shrink, input_precision="ieee")
 
     sink = tl.full((ROWS,), LOWEST, tl.float32)
     if sinks is not None:
@@ -199,9 +201,9 @@ def _attend_tiles(
     # With nothing seen, the absent sink takes all the mass and the output is zero.
     share = tl.exp2(peak - highest) / (mass * tl.exp2(peak - highest) + tl.exp2(sink - highest))
     row = (token.to(tl.int64) * tl.num_programs(2) + head) * MEMBERS + member
-    out += row[:, None] * L.head_dim
+    out += row[:, None] * L.value_dim
     result = narrow(sums * share[:, None], out.dtype.element_ty)
-    tl.store(out + channel, result, real[:, None] & (channel < L.head_dim))
+    tl.store(out + channel, result, real[:, None] & (channel < L.value_dim))
 
 
 @triton.jit
@@ -219,14 +221,38 @@ def _load_queries(
     head: tl.tensor,
     L: tl.constexpr,
     MEMBERS: tl.constexpr,
+    DOT: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK_W: tl.constexpr,
 ) -> tl.tensor:
+    """A latent's queries are too wide to hold, so for those it gives where each begins."""
     position, member, real = _rows(bounds, MEMBERS, ROWS)
     token, channel = tl.load(bounds + 4 * tl.program_id(1)) + position, tl.arange(0, BLOCK_W)
-    q += ((head * MEMBERS + member) * strides[0] + token * strides[1])[:, None]
-    inside = real[:, None] & (channel[None, :] < L.head_dim)
-    return tl.load(q + channel[None, :] * strides[2], inside, 0.0)
+    queries = q + ((head * MEMBERS + member) * strides[0] + token * strides[1])
+    if not L.latent:
+        inside = real[:, None] & (channel[None, :] < L.head_dim)
+        queries = tl.load(queries[:, None] + channel[None, :] * strides[2], inside, 0.0).to(DOT)
+    return queries
+
+
+@triton.jit
+def _products(
+    queries: tl.tensor,
+    stride: int,
+    real: tl.tensor,
+    rows: tl.tensor,
+    valid: tl.tensor,
+    L: tl.constexpr,
+    DOT: tl.constexpr,
+) -> tl.tensor:
+    """[ROWS, CELLS], with the keys that `rows` points at."""
+    if L.latent:
+        products = row_products(queries, stride, real, rows, valid, L, DOT)
+    else:
+        channel = tl.arange(0, queries.shape[1])[None, :]
+        keys = tl.load(rows[:, None] + channel, valid[:, None] & (channel < L.width), 0.0)
+        products = tl.dot(queries, tl.trans(keys.to(DOT)), input_precision="ieee")
+    return products
 
 
 @triton.jit

@@ -166,10 +166,9 @@ def load_window(
     valid: tl.tensor,
     L: tl.constexpr,
     BLOCK_W: tl.constexpr,
-    start: int = 0,
 ) -> tl.tensor:
     """`window` is one head's keys, or its values."""
-    channel = tl.arange(0, BLOCK_W)[None, :] + start
+    channel = tl.arange(0, BLOCK_W)[None, :]
     rows = window + window_row(cell)[:, None] * L.width
     return tl.load(rows + channel, valid[:, None] & (channel < L.width), 0.0)
 

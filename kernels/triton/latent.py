@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from .codec import decode
-from .common import GROUP, load_window
+from .common import GROUP
 from .sketch import decode_sketch
 from .softmax import narrow
 
@@ -32,20 +32,21 @@ def add_slice(
 
 
 @triton.jit
-def window_products(
+def row_products(
     queries: tl.tensor,
     stride: int,
     real: tl.tensor,
-    window: tl.tensor,
-    cell: tl.tensor,
+    rows: tl.tensor,
     valid: tl.tensor,
     L: tl.constexpr,
     DOT: tl.constexpr,
 ) -> tl.tensor:
-    products = tl.zeros((queries.shape[0], cell.shape[0]), tl.float32)
+    """`rows` points at each unquantised key."""
+    products = tl.zeros((queries.shape[0], rows.shape[0]), tl.float32)
     for start in tl.range(0, L.width, SLICE, num_stages=1):
-        keys = load_window(window, cell, valid, L, SLICE, start).to(DOT)
-        products = add_slice(products, queries, stride, real, keys, start, L)
+        channel = tl.arange(0, SLICE)[None, :] + start
+        keys = tl.load(rows[:, None] + channel, valid[:, None] & (channel < L.width), 0.0)
+        products = add_slice(products, queries, stride, real, keys.to(DOT), start, L)
     return products
 
 

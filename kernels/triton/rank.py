@@ -44,7 +44,7 @@ def rank(store: StoreBuffers, selection: Selection, of_groups: bool) -> None:
     groups = store.table.shape[1]
     pages, block_g = groups * store.layout.group_pages, power_of_two(members)
     grid = (groups if of_groups else pages) // rule.SPAN + 1, tokens, batch * heads
-    per_page = block_g if choice.visible is None else store.layout.page
+    per_page = max(block_g, 0 if choice.visible is None else store.layout.page)
     _grade[grid](
         selection.step.entries,
         choice.visible,

@@ -18,8 +18,9 @@ from .common import (
     sealed_groups,
     tuning,
     window_cell,
+    window_row,
 )
-from .latent import sketch_products, window_products
+from .latent import row_products, sketch_products
 from .launch import entry
 
 STRETCH = tl.constexpr(4)  # groups to a program
@@ -93,7 +94,8 @@ def _scan_latent(
         first = 0
         while first < cells - sealed * GROUP:
             cell = window_cell(first + tl.arange(0, GROUP), sealed)
-            raw = window_products(queries, q_strides[3], real, keys, cell, cell < cells, L, DOT)
+            key_rows = keys + window_row(cell) * L.width
+            raw = row_products(queries, q_strides[3], real, key_rows, cell < cells, L, DOT)
             raw = tl.where(cell[None, :] < cells, capped(raw * scale, softcap, CAPPED), LOWEST)
             higher = tl.maximum(peak, tl.max(raw, 1))
             mass = mass * tl.exp2(peak - higher) + tl.sum(tl.exp2(raw - higher[:, None]), 1)

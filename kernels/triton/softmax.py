@@ -8,25 +8,6 @@ from .common import FP16_MAX, capped
 
 @triton.jit
 def weigh(
-    queries: tl.tensor,
-    keys: tl.tensor,
-    seen: tl.tensor,
-    peak: tl.tensor,
-    mass: tl.tensor,
-    scale: float,
-    softcap: float,
-    CAPPED: tl.constexpr,
-    boosts: tl.tensor = None,
-) -> tl.tuple:
-    products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-    weights, shrink, peak, mass = weigh_products(
-        products, seen, peak, mass, scale, softcap, CAPPED, boosts
-    )
-    return weights.to(keys.dtype), shrink, peak, mass
-
-
-@triton.jit
-def weigh_products(
     products: tl.tensor,
     seen: tl.tensor,
     peak: tl.tensor,

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..buffers import StoreBuffers
+from ..layout import Layout
 from ..tiles import TilePages, Tiles
 from .codec import decode
 from .common import block_width, digest_address, page_address, tuning
@@ -24,17 +25,24 @@ _PIECE_BYTES = 2**25  # decoded; two pieces are held at once
 # Enough reads in flight to cover the bus's latency, on few enough multiprocessors to leave
 # attention the others.
 _PROGRAMS, _PROGRAM_VALUES = 32, 8192
+_MOST_CHANNELS = 512  # decoded at once
 
 
 class Piece(NamedTuple):
     heads: range
     number: int  # among its heads' pieces. Each but the last has the same number of pages
-    staged: Tensor  # [heads, cells, 2, width]; only the chosen pages are filled
+    staged: Tensor  # [heads, cells, parts, width]; only the chosen pages are filled
+
+
+def parts_of(shape: Layout) -> int:
+    """A cell is staged as its key and its value. A latent's key holds both."""
+    return 1 if shape.latent else 2
 
 
 def piece_pages(store: StoreBuffers, dtype: torch.dtype) -> int:
     """The pages that fit in a piece, over all its heads."""
-    return max(_PIECE_BYTES // (2 * store.layout.page * store.layout.width * dtype.itemsize), 1)
+    shape = store.layout
+    return max(_PIECE_BYTES // (parts_of(shape) * shape.page * shape.width * dtype.itemsize), 1)
 
 
 def for_each_piece(
@@ -50,13 +58,13 @@ def for_each_piece(
     together, numbers = min(piece_pages(store, dtype) // room, heads), -(-tiles.pages // room)
     wanted, counts = _wanted_pages(chosen, numbers, room)
     places = [(first, number) for first in range(0, heads, together) for number in range(numbers)]
-    size = min(len(places), 2), together, room * shape.page, 2, shape.width
+    size = min(len(places), 2), together, room * shape.page, parts_of(shape), shape.width
     buffers, table = torch.empty(size, dtype=dtype, device=device).unbind(), store.table[tiles.row]
     pieces = [
         Piece(range(first, min(first + together, heads)), number, buffers[index % len(buffers)])
         for index, (first, number) in enumerate(places)
     ]
-    streams, width = torch.get_device_module(device), block_width(shape)
+    streams, width = torch.get_device_module(device), min(block_width(shape), _MOST_CHANNELS)
     main, side = streams.current_stream(device), _side_stream(device)
     cells = max(_PROGRAM_VALUES // width, 16)
 
@@ -113,9 +121,11 @@ def _stage(
     BLOCK_W: tl.constexpr,
 ) -> None:
     """Decodes a piece's wanted pages straight from RAM."""
-    head, channel = (first_head + tl.program_id(1)).to(tl.int64), tl.arange(0, BLOCK_W)[None, :]
+    WIDTH: tl.constexpr = L.width
+    ROW: tl.constexpr = WIDTH if L.latent else 2 * WIDTH
+    head = (first_head + tl.program_id(1)).to(tl.int64)
     wanted += (head * numbers + number) * room
-    staged += tl.program_id(1) * room * (L.page * 2 * L.width)
+    staged += tl.program_id(1) * room * (L.page * ROW)
     start, end = tl.program_id(0) * CELLS, tl.load(counts + head * numbers + number) * L.page
     while start < end:
         index = start + tl.arange(0, CELLS)
@@ -124,10 +134,14 @@ def _stage(
         page = number * room + place
         pages = page_address(table, head, page, valid, L)
         digests = digest_address(table, head, page // L.group_pages, valid, L)
-        values = decode(pages, within, digests, valid, 0, L, True, BLOCK_W)
-        keys = decode(pages, within, digests, valid, 0, L, False, BLOCK_W)
-        rows = staged + (place * L.page + within)[:, None] * (2 * L.width) + channel
-        inside = valid[:, None] & (channel < L.width)
-        tl.store(rows, narrow(keys, staged.dtype.element_ty), inside)
-        tl.store(rows + L.width, narrow(values, staged.dtype.element_ty), inside)
+        for first in tl.static_range(0, WIDTH, BLOCK_W):
+            channel = first + tl.arange(0, BLOCK_W)[None, :]
+            if not L.latent:  # both are read before either is written
+                values = decode(pages, within, digests, valid, first, L, True, BLOCK_W)
+            keys = decode(pages, within, digests, valid, first, L, False, BLOCK_W)
+            rows = staged + (place * L.page + within)[:, None] * ROW + channel
+            inside = valid[:, None] & (channel < L.width)
+            tl.store(rows, narrow(keys, staged.dtype.element_ty), inside)
+            if not L.latent:
+                tl.store(rows + L.width, narrow(values, staged.dtype.element_ty), inside)
         start += tl.num_programs(0) * CELLS

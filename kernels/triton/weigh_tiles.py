@@ -24,6 +24,7 @@ from .common import (
     stages,
     tuning,
 )
+from .latent import sketch_products
 from .launch import entry
 from .sketch import decode_sketch
 
@@ -43,7 +44,7 @@ def weigh_tiles(
     pages, width, dot = groups * shape.group_pages, block_width(shape), dot_type(tiles.raw.dtype)
     panel = tiling.PANEL if listed is not None or before_ampere() else 2 * tiling.PANEL
     if dot == tl.float32 or width > 128 or shape.sketch == layout.MINMAX:
-        panel = tiling.BAND
+        panel = tiling.PANEL if shape.latent and dot != tl.float32 else tiling.BAND
     stretch = max(-(-groups // STRETCHES.value), _LEAST_STRETCH)
     stretches, fit = -(-groups // stretch), max(_SCORE_BYTES // (4 * sampled * pages), 1)
     tiles_at_once, heads_at_once = min(fit, count), min(max(fit // count, 1), heads)
@@ -101,8 +102,9 @@ def _score_pages(
     sample, channel = tl.program_id(1) * PANEL + tl.arange(0, PANEL), tl.arange(0, BLOCK_W)[None, :]
     real, page = sample < count, tl.arange(0, L.group_pages)[None, :]
     stored = tl.load(bounds + 4 * (first_tile + sample // sampled) + 2, real, 0) // L.group_pages
-    samples += ((head * tiles + first_tile) * sampled + sample)[:, None] * L.width
-    q = tl.load(samples + channel, real[:, None] & (channel < L.width), 0.0)
+    samples += ((head * tiles + first_tile) * sampled + sample) * L.width
+    if not L.latent:
+        q = tl.load(samples[:, None] + channel, real[:, None] & (channel < L.width), 0.0)
     if listed is not None:
         listed += (head * tiles + first_tile + tl.program_id(1) * PANEL // sampled) * groups
     scores += (tl.program_id(2) * groups * count + sample[:, None]) * L.group_pages + page
@@ -122,8 +124,11 @@ def _score_pages(
                 bound = tl.sum(tl.maximum(q * low, q * high), 1, keep_dims=True)
                 score = tl.where(page == at, capped(bound, softcap, CAPPED), score)
         else:
-            keys = decode_sketch(sketch, L, BLOCK_W).to(DOT)
-            logits = tl.dot(q.to(DOT), tl.trans(keys), input_precision="ieee")
+            if L.latent:
+                logits = sketch_products(samples, 1, real, sketch, L, DOT)
+            else:
+                keys = decode_sketch(sketch, L, BLOCK_W).to(DOT)
+                logits = tl.dot(q.to(DOT), tl.trans(keys), input_precision="ieee")
             paged = tl.reshape(capped(logits, softcap, CAPPED), (PANEL, GROUP // L.page, L.page))
             best = tl.max(paged, 2)
             score = best + tl.log2(tl.sum(tl.exp2(paged - best[:, :, None]), 2))

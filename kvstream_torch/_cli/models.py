@@ -123,8 +123,8 @@ class Checkpoint:
 
     def dense_bytes(self, tokens: int) -> int:
         """What a DynamicCache holds for the layers that we stream."""
-        values = sum(shape.kv_heads * shape.head_dim for shape in self._streams)
-        return 2 * tokens * values * self.dtype.itemsize
+        values = sum(s.kv_heads * s.head_dim * (1 if s.latent else 2) for s in self._streams)
+        return tokens * values * self.dtype.itemsize
 
     def load(self) -> Any:
         note(f"loading {self.name} on {self.device}, in {str(self.dtype).removeprefix('torch.')}")

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._stream.latent import Expansion
 from .handle import Handle
+from .latent import expansion_of
 from .layers import widened
 from .masks import MaskPlan, plan_for
 from .support import refusal
@@ -51,12 +53,13 @@ def _streamed(
     padding = plan.padding if plan.padding is None else plan.padding.to(k.device)
     scale, softcap, sinks = kwargs.get("scaling"), kwargs.get("softcap"), kwargs.get("s_aux")
     sinks = sinks.to_local() if hasattr(sinks, "to_local") else sinks  # type: ignore[union-attr]
-    kv = k, widened(v, k)
-    out = handle.layer.attend(q, kv, scale, padding, indices, softcap, sinks, handle.readers)
+    expansion = expansion_of(module, k) if handle.layer.latent else None
+    kv, rest = (k, v if expansion else widened(v, k)), (softcap, sinks, handle.readers, expansion)
+    out = handle.layer.attend(q, kv, scale, padding, indices, *rest)
     current.unread -= not handle.readers
     handle.readers += 1
     if plan.dense is not None:
-        out = _with_dense(out, plan, q, kv, handle, (scale, softcap, sinks))
+        out = _with_dense(out, plan, q, kv, handle, (scale, softcap, sinks), expansion)
     if handle.tiles > 1:
         out = out.unflatten(1, (-1, handle.tiles)).transpose(1, 2).flatten(1, 2)
     out = (out if kv[1] is v else out[..., : v.shape[3]]).transpose(1, 2).contiguous()
@@ -91,6 +94,7 @@ def _with_dense(
     kv: tuple[Tensor, Tensor],
     handle: Handle,
     softmax: tuple[float | None, float | None, Tensor | None],
+    expansion: Expansion | None,
 ) -> Tensor:
     """Replaces the rows of the plan's dense queries, reading the whole layer for them."""
     assert plan.dense is not None and plan.visible is not None
@@ -98,12 +102,13 @@ def _with_dense(
     dense = plan.dense[:, -queries:].to(q.device)
     visible = plan.visible[:, 0, -queries:].to(q.device).expand(-1, queries, -1)
     keys, values = handle.layer.read()
+    q = expansion.absorb(q, keys.shape[3]) if expansion else q
     past, out = keys.shape[2] - kv[0].shape[2], out.clone()
     for row in dense.any(1).nonzero()[:, 0].tolist():
         k = torch.cat([keys[row, :, :past], kv[0][row]], 1).float()
         v = torch.cat([values[row, :, :past], kv[1][row]], 1).float()
         for tile in dense[row].nonzero()[:, 0].split(max(_MOST_SCORES // heads // k.shape[1], 1)):
-            scores = q[row, :, tile].float().reshape(len(k), -1, size) @ k.mT
+            scores = q[row, :, tile].float().reshape(len(k), -1, k.shape[2]) @ k.mT
             scores = scores.view(heads, len(tile), -1) * (size**-0.5 if scale is None else scale)
             if softcap:
                 scores = softcap * torch.tanh(scores / softcap)
@@ -112,5 +117,6 @@ def _with_dense(
             if sinks is not None:
                 total = total.logaddexp(sinks.float()[:, None, None])
             mixed = (scores - total).exp().view(len(k), -1, k.shape[1]) @ v
-            out[row, :, tile] = mixed.view(heads, len(tile), -1).to(out.dtype)
+            mixed = mixed.view(heads, len(tile), -1).to(out.dtype)
+            out[row, :, tile] = (mixed @ expansion.to_values.mT).to(out) if expansion else mixed
     return out

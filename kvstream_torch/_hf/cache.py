@@ -35,6 +35,9 @@ class StreamingCache(LayeredCache):
         layers, config = support.stock_layers(model), support.text_config(model)
         passes = Passes(model.config.model_type)
         layers = [_our_layer(layer, config, i, parsed, passes) for i, layer in enumerate(layers)]
+        for index, module in support.latent_modules(model).items():
+            if index < len(layers) and isinstance(layers[index], StreamedLayer):
+                layers[index].expect_latent(*support.latent_shape(module))
         super().__init__(Contents(model, Traits.of(model), parsed, layers, passes))
         install(model)
         if not self.contents.streamed:

@@ -9,12 +9,13 @@ from torch.nn.functional import pad
 from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
 from .._base.options import Options
+from .._stream.latent import joined, parted
 from .._stream.snapshot import Snapshot
 from .._stream.stream import KVStream
 from .handle import Handle
 from .masks import Offset
 from .passes import Passes
-from .support import COMPRESSED_LAYER, refusal
+from .support import COMPRESSED_LAYER, expands_first, refusal
 
 
 class _Loan:
@@ -25,8 +26,7 @@ class _Loan:
         self.replaced = False
         if layer.batch:
             with torch.inference_mode(False):  # only ordinary tensors count their edits
-                k, v = layer.read()
-                self.kv = [k.clone(), v[..., : layer.value_size].clone()]
+                self.kv = [part.clone() for part in layer.read_as_given(layer.value_size)]
 
     @property
     def edited(self) -> bool:
@@ -75,8 +75,23 @@ class StreamedLayer(DynamicLayer):
         """The decoded keys and values."""
         return self.stream._read()
 
+    def read_as_given(self, value_size: int | None) -> tuple[Tensor, Tensor]:
+        """The same, as `update` was given them."""
+        keys, values = self.read()
+        return parted(keys, self.latent) if self.latent else (keys, values[..., :value_size])
+
+    @property
+    def latent(self) -> int:
+        """The size of the latent that the model caches in place of keys and values, or 0."""
+        return self.stream._latent
+
+    def expect_latent(self, key_size: int, latent: int) -> None:
+        self.options.layout(key_size, latent)  # refuses what a latent cannot have
+        self.stream._adopt_shape(1, key_size, latent)
+
     def attend(self, q: Tensor, kv: tuple[Tensor, Tensor], *rest: Any) -> Tensor:
-        """The rest are scale, padding, indices, softcap, sinks and the reader's number."""
+        """The rest are scale, padding, indices, softcap, sinks, the reader's number, and a latent's
+        expansion."""
         return self.stream._attend(q, kv, *rest)
 
     def announce(self, prompt_length: int) -> None:
@@ -113,14 +128,17 @@ class StreamedLayer(DynamicLayer):
         self.stream._replayed(length)
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        self.stream._adopt_shape(key_states.shape[1], key_states.shape[3])
+        if not self.latent:
+            self.stream._adopt_shape(key_states.shape[1], key_states.shape[3])
         self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         passes = self.passes
         if passes.current is None:
             return self._update_by_hand(key_states, value_states)
-        if key_states.shape != value_states.shape or key_states.dim() != 4:
+        if self.latent:
+            key_states, value_states = joined_latent(self, key_states, value_states)
+        elif key_states.shape != value_states.shape or key_states.dim() != 4:
             self._check_shapes(key_states, value_states)
         if not self.is_initialized and not torch.compiler.is_compiling():
             StreamedLayer.lazy_initialization(self, key_states, value_states)
@@ -131,16 +149,18 @@ class StreamedLayer(DynamicLayer):
     @torch.compiler.disable
     def _update_by_hand(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         self.take_back()
-        self._append(k, v, None)
+        self.append(k, v, None)
         if self.stream.length == k.shape[2]:
             return k, v
-        keys, values = self.read()
-        return keys, values[..., : v.shape[3]]
+        return self.read_as_given(v.shape[3])
 
-    def _append(self, k: Tensor, v: Tensor, padding: Tensor | None) -> None:
+    def append(self, k: Tensor, v: Tensor, padding: Tensor | None) -> None:
+        """Stores what a stock layer would be given."""
+        if self.latent:
+            k, v = joined_latent(self, k, v)
         self._check_shapes(k, v)
         StreamedLayer.lazy_initialization(self, k, v)
-        self.stream.append(k, widened(v, k), padding)
+        self.stream.append(k, v if self.latent else widened(v, k), padding)
 
     def _check_shapes(self, k: Tensor, v: Tensor) -> None:
         if k.dim() != 4 or v.dim() != 4 or k.shape[:3] != v.shape[:3] or k.shape[3] < v.shape[3]:
@@ -187,7 +207,7 @@ class StreamedLayer(DynamicLayer):
             stream.reserve(self.passes.reserved)
             self.is_initialized = False
             if k is not None and k.numel():
-                self._append(k, v, padding)
+                self.append(k, v, padding)
         self._loan = None
 
     def get_seq_length(self) -> Any:
@@ -284,6 +304,13 @@ if COMPRESSED_LAYER:
             return super().update_compressed_states(
                 states, attention_mask, query_length, *args, **kwargs
             )
+
+
+def joined_latent(layer: Any, latent: Tensor, rotated: Tensor) -> tuple[Tensor, Tensor]:
+    """What a latent layer's `update` is given, as keys and values."""
+    if latent.shape[1::2] != (1, layer.latent):
+        raise expands_first(layer.passes.model_type)
+    return joined(latent, rotated)
 
 
 def widened(v: Tensor, k: Tensor) -> Tensor:

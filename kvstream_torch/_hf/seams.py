@@ -20,9 +20,11 @@ from transformers import (
 from . import generation
 from .attention import attend
 from .forward import run_pass
+from .latent import expand_unless_ours
 from .layered import LayeredCache
 from .masks import make_mask
 from .rotary import call_rotary, rotary_classes
+from .support import latent_modules
 from .traits import CACHE_KEYWORDS, keyword_of
 
 Method = Callable[..., Any]
@@ -42,6 +44,8 @@ def install(model: Any) -> None:
             if not issubclass(kind, GenerationMixin):
                 # accelerate and torch.compile may hold a `forward` from before it was wrapped.
                 _wrap(kind, "__call__", forward)
+    for module in latent_modules(model).values():
+        _wrap(type(module), "expand_kv", expand_unless_ours)
     install_rotary(model)
 
 

@@ -14,12 +14,13 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
 from .._base.tensors import on_device, plain
+from .._stream.latent import Expansion, call_sizes
 from .._stream.packed import LayerShape, PackedCache
 from .._stream.pass_plan import PassPlan
 from . import graphs
 from .contents import Contents
 from .handle import Handle
-from .layers import StreamedLayer
+from .layers import StreamedLayer, joined_latent
 from .masks import Offset
 from .passes import Pass, Passes
 
@@ -39,13 +40,15 @@ class SharedLayer(DynamicLayer):
     def __init__(self, index: int, passes: Passes, own: StreamedLayer) -> None:
         super().__init__()
         self.index, self.passes, self.options = index, passes, own.options
+        self.latent = own.latent
         self.shape: LayerShape | None = None
         self.packed: tuple[PackedCache, PassPlan] | None = None
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         assert self.passes.current is not None
         self.passes.current.unread += 1
-        handle = Handle(self, (key_states, value_states))
+        kv = key_states, value_states
+        handle = Handle(self, joined_latent(self, *kv) if self.latent else kv)
         return handle, handle
 
     def attend(
@@ -58,16 +61,20 @@ class SharedLayer(DynamicLayer):
         softcap: float | None,
         sinks: Tensor | None,
         reader: int,
+        expansion: Expansion | None,
     ) -> Tensor:
         """All tensors are [1, heads, tokens, size]."""
         q, k, v = (plain(part)[0].transpose(0, 1) for part in (q, *kv))
         if self.packed:
             cache, plan = self.packed
             softmax: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks}
-            out = cache.attend(plan, self.index, q, k, v, reader=reader, **softmax)
-        elif len(q) == len(k) and k.shape == v.shape:
-            self.shape = LayerShape(self.options, k.shape[1], k.shape[2], k.dtype, k.device)
-            out = torch.zeros_like(q)
+            out = cache.attend(
+                plan, self.index, q, k, v, reader=reader, expansion=expansion, **softmax
+            )
+        elif len(q) == len(k) and (self.latent or k.shape == v.shape):
+            _, heads, size = k.shape
+            self.shape = LayerShape(self.options, heads, size, k.dtype, k.device, self.latent)
+            out = q.new_zeros(*q.shape[:2], call_sizes(size, self.latent, expansion)[1])
         else:
             raise ValueError("its queries, keys and values differ in shape")
         return out.transpose(0, 1)[None]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, cache_utils
 
+from .._stream.latent import key_size
 from .traits import adds_distance_bias, looped_layers
 
 # Models with a trained indexer have this layer; transformers 5.17 does not.
@@ -22,6 +23,21 @@ def refusal(model_type: str, reason: str, remedy: str = "use a transformers cach
     return ValueError(f"kvstream cannot serve {model_type}: {reason}; {remedy}")
 
 
+def expands_first(model_type: str) -> ValueError:
+    reason = "this transformers caches its keys expanded, and not as a latent"
+    return refusal(model_type, reason, "upgrade transformers")
+
+
+def latent_modules(model: Any) -> dict[int, Any]:
+    """The attention modules that cache a latent, by their layer."""
+    return {part.layer_idx: part for part in model.modules() if hasattr(part, "expand_kv")}
+
+
+def latent_shape(module: Any) -> tuple[int, int]:
+    """The size of its stored key, and of the latent in that."""
+    return key_size(module.kv_lora_rank, module.qk_rope_head_dim), module.kv_lora_rank
+
+
 def stock_layers(model: Any) -> list[Any]:
     """The layers that DynamicCache would use, once the model is known to be one that we serve."""
     config = text_config(model)
@@ -31,22 +47,22 @@ def stock_layers(model: Any) -> list[Any]:
     def has(*names: str) -> bool:
         return any(each.get(name) for each in settings for name in names)
 
+    latent = bool(latent_modules(model))
+    if latent and has("index_topk") and not COMPRESSED_LAYER:
+        raise expands_first(model.config.model_type)
     reasons = {
         "it is an encoder-decoder, or has cross-attention": has(
             "is_encoder_decoder", "add_cross_attention", "cross_attention_layers"
         ),
-        "it caches a latent (multi-head latent attention), not keys and values": has(
-            "kv_lora_rank"
-        ),
+        "its latent attention is not transformers' own": has("kv_lora_rank") and not latent,
         "it uses ALiBi": has("alibi") or hasattr(model.base_model, "build_alibi_tensor"),
         "its attention is not causal": getattr(config, "is_causal", True) is False
         or getattr(config, "use_bidirectional_attention", None) in (True, "all"),
         "it does not use transformers' attention interface": (
             not _decoder(model, config)._can_set_attn_implementation()
         ),
-        "its indexer does not select positions as Qwen4's does": has(
-            "index_topk", "index_topk_blocks"
-        ),
+        "its indexer does not select positions as Qwen4's does": has("index_topk_blocks")
+        or (has("index_topk") and not latent),
         "it keeps its state in a cache class of its own": (
             hasattr(model, "_supports_default_dynamic_cache")
             and not model._supports_default_dynamic_cache()
@@ -70,7 +86,8 @@ def _decoder(model: Any, config: Any) -> Any:
 
 
 def is_indexed(layer: Any, config: Any) -> bool:
-    return type(layer) is COMPRESSED_LAYER and bool(getattr(config, "indexer_budget", None))
+    settings = [vars(config), *_layer_overrides(config)] if type(layer) is COMPRESSED_LAYER else []
+    return any(each.get(name) for each in settings for name in ("indexer_budget", "index_topk"))
 
 
 def is_hybrid(layer: Any, config: Any) -> bool:

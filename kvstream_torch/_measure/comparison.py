@@ -13,7 +13,6 @@ from torch import Tensor
 
 from .._base.options import Options
 from .._hf.cache import StreamingCache
-from .._hf.layers import widened
 from .._hf.states import whole_state
 from .._stream.stats import Stats
 from ..kernels.layout import MAX_QUERIES
@@ -144,10 +143,9 @@ def streamed_copy(model: Any, dense: Any, options: Options) -> StreamingCache:
     """What a dense prefill in one call would leave, since that call reads no stored page."""
     cache = StreamingCache(model, **asdict(options))
     set_states(cache, list(map(whole_state, dense.layers)), int(dense.get_seq_length()), model)
-    for index, stream in cache.streams.items():
+    for index in cache.streams:
         if (layer := dense.layers[index]).keys is not None:
-            stream._adopt_shape(layer.keys.shape[1], layer.keys.shape[3])
-            stream.append(layer.keys, widened(layer.values, layer.keys))
+            cache.layers[index].append(layer.keys, layer.values, None)
     return cache
 
 

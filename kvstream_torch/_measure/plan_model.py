@@ -10,7 +10,15 @@ import torch
 import transformers
 from transformers.cache_utils import CacheLayerMixin
 
-from .._hf.support import head_shape, is_indexed, is_streamed, stock_layers, text_config
+from .._hf.support import (
+    head_shape,
+    is_indexed,
+    is_streamed,
+    latent_modules,
+    latent_shape,
+    stock_layers,
+    text_config,
+)
 from .._stream.warm_up import AttentionShape
 from . import plan_recurrent as recurrent
 from .positions import most_positions, trained_context
@@ -45,15 +53,21 @@ class Shapes:
         self.streams: list[AttentionShape] = []  # one for each streamed layer
         self._windows: list[tuple[int, int]] = []  # of other attention layers: tokens, values each
         modules = list(model.get_decoder().modules())
+        latents = {index: latent_shape(part) for index, part in latent_modules(model).items()}
         for index, layer in enumerate(stock_layers(model)):
             if isinstance(layer, CacheLayerMixin):
                 heads, size = head_shape(self.config, index)
+                size, latent = latents.get(index, (size, 0))
                 if is_streamed(layer, self.config):
                     own = [part for part in modules if getattr(part, "layer_idx", None) == index]
-                    self.streams.append(self._attention(layer, own, heads, size))
+                    shape = self._attention(layer, own, heads, size)
+                    self.streams.append(
+                        shape._replace(kv_heads=1, latent=latent) if latent else shape
+                    )
                 else:
                     window = getattr(layer, "sliding_window", sys.maxsize) - 1
-                    self._windows.append((window, 2 * heads * size))
+                    self._windows.append((window, size if latent else 2 * heads * size))
+        self._indexers = sum(getattr(part, "indexer", None) is not None for part in modules)
         self._parameters = sum(parameter.numel() for parameter in model.parameters())
         tensors = (*model.parameters(), *model.buffers()) if self.loaded else ()
         self._loaded_bytes = sum(map(_stored_bytes, tensors))
@@ -106,10 +120,16 @@ class Shapes:
     def other_layers(self, context: int, dtype: torch.dtype) -> int:
         """What transformers' own layers keep: windows, recurrent states and an indexer's keys."""
         values = self._convolved + sum(min(n, context) * each for n, each in self._windows)
-        if indexers := sum(shape.indexed for shape in self.streams):
-            keys = -(-context // self.config.indexer_compress_ratio)
-            values += indexers * keys * self.config.indexer_head_dim
+        values += self._indexers * self._indexer_keys(context) * self._indexer("head_dim")
         return values * dtype.itemsize + self._recurrent * _FLOAT32
+
+    def _indexer(self, *names: str) -> int:
+        """A setting of the model's own indexer, under either family's prefix, or 0."""
+        found = (getattr(self.config, p + n, None) for p in ("indexer_", "index_") for n in names)
+        return next(filter(None, found), 0) if self._indexers else 0
+
+    def _indexer_keys(self, context: int) -> int:
+        return -(-context // (self._indexer("compress_ratio", "kpool") or 1))
 
     def activations(self, chunk: int, context: int, dtype: torch.dtype, gpu: bool) -> int:
         """An estimate of the peak while a chunk of the prompt goes through."""
@@ -120,6 +140,8 @@ class Shapes:
         residual = hidden * (4 * dtype.itemsize + 3 * _FLOAT32)
         mlp = 4 * self._mlp_width() * dtype.itemsize
         attention = 6 * heads * size * dtype.itemsize
+        # transformers' indexer scores each key for each of its heads, and keeps two copies.
+        attention += 2 * self._indexer("n_heads") * self._indexer_keys(context) * _FLOAT32
         widest = max((min(n + chunk, context) for n, _ in self._windows), default=0)
         mask = widest * (1 + dtype.itemsize)
         # A window is a view of itself and the last chunk, so every sliding layer keeps both.

@@ -79,14 +79,15 @@ class Workload:
     def _layer_bytes(self, shape: AttentionShape) -> tuple[int, int]:
         options = shape.options(self.options)
         layer = options, shape.kv_heads, shape.head_dim, shape.query_heads, self.dtype
-        host, device = _planned_bytes(*layer, self.batch, self.context, self.machine.gpu)
+        rest = self.context, self.machine.gpu, shape.latent
+        host, device = _planned_bytes(*layer, self.batch, *rest)
         if self.rows == self.batch:
             return host, device
         # Every row has its pools and tables, but pages and their digests exist only where held.
-        layout, full_row = options.layout(shape.head_dim), sealed_groups(self.context)
+        layout, full_row = shape.layout(self.options), sealed_groups(self.context)
         spare = shape.kv_heads * sealed_groups(self.spare)
         absent = shape.kv_heads * (self.rows - self.batch) * full_row - spare
-        device = _planned_bytes(*layer, self.rows, self.context, self.machine.gpu)[1]
+        device = _planned_bytes(*layer, self.rows, *rest)[1]
         host += spare * layout.group_pages * layout.page_bytes
         return host, device - absent * layout.digest_bytes
 
@@ -110,7 +111,7 @@ class Workload:
         """The pages and sketches of one whole sequence, which is most of what keeping it takes."""
         total = 0
         for shape in self.shapes.streams:
-            layout = shape.options(self.options).layout(shape.head_dim)
+            layout = shape.layout(self.options)
             total += shape.kv_heads * (layout.group_pages * layout.page_bytes + layout.digest_bytes)
         return total * sealed_groups(self.context)
 

@@ -32,8 +32,8 @@ def check_kv(
         _check_alike("k", k, "the stream", held, remedy)
 
 
-def check_q(q: Tensor, k: Tensor, may_be_shorter: bool) -> None:
-    batch, heads, tokens, head_dim = k.shape
+def check_q(q: Tensor, k: Tensor, head_dim: int, may_be_shorter: bool) -> None:
+    batch, heads, tokens, _ = k.shape
     _check_tensor("q", q, 4, "[batch, heads, tokens, head_dim]")
     fits = q.shape[2] == tokens or (may_be_shorter and 0 < q.shape[2] < tokens)
     if q.shape[0] != batch or q.shape[3] != head_dim or not fits:

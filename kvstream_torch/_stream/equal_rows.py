@@ -160,7 +160,7 @@ class EqualRows:
             kv, out = (k[own, :, real], v[own, :, real]), call.out[own, asked]
             if kv[0].shape[2]:
                 chunk = shape._replace(row=row, past=past)
-                layer.prefill(chunk, Attention(query, kv, out, call.reader), named)
+                layer.prefill(chunk, replace(call, query=query, kv=kv, out=out), named)
             if not isinstance(real, slice):  # then `out` is a copy
                 call.out[own] = 0
                 call.out[own, asked] = out

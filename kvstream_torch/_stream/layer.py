@@ -15,8 +15,9 @@ from ..kernels.policy import FORECAST
 from .backends import kernels_for
 from .hooks import Hook, call_hooks
 from .journal import Journal, require
+from .latent import Expansion
 from .pool import Pool
-from .prefill import PromptChunk, prefill
+from .prefill import PromptChunk, prefill, reads_expanded
 from .selector import Selector
 from .snapshot import Snapshot
 from .stats import Stats, hit_rate
@@ -43,6 +44,7 @@ class Attention:
     reader: int  # among the model layers that share kv. The first appends it; the rest attend
     hooks: Collection[Hook] = ()
     appended: bool = False  # the caller has done so already
+    expansion: Expansion | None = None  # with it, q and out have the model's own sizes
 
 
 class Layer:
@@ -97,6 +99,8 @@ class Layer:
     ) -> None:
         """Decodes up to 16 tokens for each entry, in a fixed number of launches. `retract` undoes
         it. Without a selector, `mark` fills in the cells that `marked` heads' queries see."""
+        if call.expansion:
+            return self._absorbed(call, lambda inner: self.step(step, inner, mark, marked))
         store, pool, kernels = self.store, self.pool, self.store.kernels
         if not (call.reader or call.appended):
             kernels.append(store, step, *call.kv)
@@ -107,6 +111,14 @@ class Layer:
         kernels.fetch(store, pool, selection)
         kernels.attend(store, pool, call.query, selection, call.out)
 
+    def _absorbed(self, call: Attention, attend: Callable[[Attention], None]) -> None:
+        assert call.expansion is not None
+        layout = self.store.layout
+        query = replace(call.query, q=call.expansion.absorb(call.query.q, layout.head_dim))
+        mixed = call.out.new_empty(*call.out.shape[:3], layout.latent)
+        attend(replace(call, query=query, out=mixed, expansion=None))
+        call.out.copy_(call.expansion.project(mixed))
+
     def retract(self, row: int, past: int, tokens: int) -> None:
         """Undoes all or part of a step's work on a row, but for the old cells it overwrote."""
         self.store.retract(row, past, tokens)
@@ -116,6 +128,12 @@ class Layer:
     def prefill(self, chunk: PromptChunk, call: Attention, named: Tensor | None = None) -> None:
         """Reads more than 16 tokens of one row, past the pool. `named` [H or 1, queries, n] lists
         the cells that each query sees, when there is no selector."""
+        expansion, tokens = call.expansion, call.kv[0].shape[2]
+        if expansion and not (
+            named is None
+            and reads_expanded(self.store, self.options, chunk, tokens, call.query, expansion)
+        ):
+            return self._absorbed(call, lambda inner: self.prefill(chunk, inner, named))
         if chunk.stepwise:
             return self._prefill_stepwise(chunk, call)
         store, (row, past), (k, v) = self.store, chunk[:2], (part[0] for part in call.kv)
@@ -124,7 +142,7 @@ class Layer:
         if call.query.q.shape[2]:
             held = past + k.shape[1] if call.reader else past
             tally = prefill(
-                store, self.options, chunk, held, call.query, (k, v), named, call.out[0]
+                store, self.options, chunk, held, call.query, (k, v), named, call.out[0], expansion
             )
             self.journal.on_failure(setattr, self, "prefill_tally", self.prefill_tally)
             self.prefill_tally = self.prefill_tally + tally

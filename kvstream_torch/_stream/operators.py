@@ -48,8 +48,11 @@ def _attend(name: Tensor, state: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest:
     return _streams[name.data_ptr()]._attend_now(q, k, v, *rest)
 
 
-def _attend_shape(name: Tensor, state: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
-    return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
+def _attend_shape(
+    name: Tensor, state: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any
+) -> Tensor:
+    size = v.shape[3] if (to_values := rest[-1]) is None else to_values.shape[1]
+    return q.new_empty(q.shape[0], q.shape[2], q.shape[1], size)
 
 
 def _length(name: Tensor, state: Tensor) -> Tensor:
@@ -65,7 +68,7 @@ def _length_shape(name: Tensor, state: Tensor) -> Tensor:
 _library = torch.library.Library("kvstream", "FRAGMENT")
 _ATTEND = (
     ", Tensor q, Tensor k, Tensor v, float? scale, Tensor? mask, Tensor? indices, float? softcap, "
-    "Tensor? sinks, int? reader"
+    "Tensor? sinks, int? reader, Tensor? to_keys, Tensor? to_values"
 )
 for _name, _arguments, _run, _shape, _tags in (
     ("step", _ATTEND, _attend, _attend_shape, []),

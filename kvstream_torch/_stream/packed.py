@@ -15,6 +15,7 @@ from ..kernels.layout import MAX_QUERIES, round_up
 from .arena import Arena
 from .hooks import Hook
 from .journal import Journal, require
+from .latent import Expansion, call_sizes
 from .layer import Attention, Layer, LayerShape
 from .pass_plan import Feed, PackedStep, PassPlan
 from .snapshot import Snapshot
@@ -156,29 +157,32 @@ class PackedCache:
         sinks: Tensor | None = None,
         reader: int = 0,
         out: Tensor | None = None,
+        expansion: Expansion | None = None,
     ) -> Tensor:
         """Appends k and v [tokens, kv_heads, head_dim], and attends causally with q [tokens, heads,
         head_dim]. `reader` numbers the model layers that share k and v; only the first appends.
-        A latent layer's v is k[..., :latent], and is not read. The output is as wide as v.
+        A latent layer's v is k[..., :latent], and is not read. The output is as wide as v, unless
+        its queries come with their `expansion`.
         """
         own, hooks = self.layers[layer], self.hooks[layer]
-        out = q.new_empty(*q.shape[:-1], own.store.layout.value_dim) if out is None else out
-        self._check_call(plan, own.shape, q, (k, v), out)
+        sizes = call_sizes(own.shape.head_dim, own.shape.latent, expansion)
+        out = q.new_empty(*q.shape[:-1], sizes[1]) if out is None else out
+        self._check_call(plan, own.shape, sizes, q, (k, v), out)
         if hooks and is_capturing(q.device):
             raise ValueError("a CUDA graph cannot call select hooks; run eagerly to dump a trace")
-        softmax = own.shape.head_dim**-0.5 if scale is None else scale, softcap or 0.0, sinks
-        v = k if own.shape.latent else v
+        softmax = sizes[0] ** -0.5 if scale is None else scale, softcap or 0.0, sinks
+        v, rest = k if own.shape.latent else v, (reader, hooks, False, expansion)
         with working_on(q.device):
             for packed in plan.steps[q.device]:
                 *inputs, result = map(packed.gather, (q, k, v, out))
                 queries, keys, values = (part.transpose(1, 2) for part in inputs)
-                call = Attention(Query(queries, *softmax), (keys, values), result, reader, hooks)
+                call = Attention(Query(queries, *softmax), (keys, values), result, *rest)
                 own.step(packed.step, call)
                 packed.scatter(result, out)
             for feed in plan.chunks:
                 span = slice(feed.start, feed.start + feed.tokens)
                 queries, keys, values = (part[None, span].transpose(1, 2) for part in (q, k, v))
-                call = Attention(Query(queries, *softmax), (keys, values), out[None, span], reader)
+                call = Attention(Query(queries, *softmax), (keys, values), out[None, span], *rest)
                 own.prefill(feed.chunk(own.options), call)
             if len(out) > plan.tokens:
                 out[plan.tokens :] = 0
@@ -309,15 +313,21 @@ class PackedCache:
             raise RuntimeError("this pass has ended; begin another")
 
     def _check_call(
-        self, plan: PassPlan, shape: LayerShape, q: Tensor, kv: tuple[Tensor, Tensor], out: Tensor
+        self,
+        plan: PassPlan,
+        shape: LayerShape,
+        sizes: tuple[int, int],
+        q: Tensor,
+        kv: tuple[Tensor, Tensor],
+        out: Tensor,
     ) -> None:
         """Kernels trust their addresses, so a wrong shape must stop here."""
         self._check_open(plan)
         heads, size = shape.kv_heads, shape.head_dim
-        fits = q.dim() == 3 and q.shape[2] == size and not q.shape[1] % heads
+        fits = q.dim() == 3 and q.shape[2] == sizes[0] and not q.shape[1] % heads
         fits &= kv[0].shape == (len(q), heads, size) and len(q) >= plan.tokens
         fits &= kv[1].shape == (len(q), heads, shape.latent or size)
-        fits &= out.shape == (*q.shape[:2], shape.latent or size) and out.is_contiguous()
+        fits &= out.shape == (*q.shape[:2], sizes[1]) and out.is_contiguous()
         if not fits or any((t.dtype, t.device) != shape[3:5] for t in (q, *kv, out)):
             given = ", ".join(f"{t.dtype} {list(t.shape)} on {t.device}" for t in (q, *kv, out))
             raise ValueError(

@@ -21,6 +21,7 @@ from . import checks
 from .equal_rows import EqualRows
 from .hooks import Hook
 from .journal import Journal
+from .latent import Expansion, call_sizes
 from .layer import Attention, LayerShape
 from .operators import Ticket
 from .snapshot import Snapshot, exported_rows, imported_rows
@@ -97,13 +98,15 @@ class KVStream(torch.nn.Module):
         softcap: float | None,
         sinks: Tensor | None,
         reader: int | None,
+        expansion: Expansion | None = None,
     ) -> Tensor:
         """`reader` numbers the model layers that share this call's kv; only the first appends."""
         k, v = kv
         attend: Callable[..., Tensor] = self._attend_now
         if torch.compiler.is_dynamo_compiling() and q.dim() == 4 and not _wants_gradients(q, k, v):
             attend = self._ticket.attend
-        return attend(q, k, v, scale, mask, indices, softcap, sinks, reader).transpose(1, 2)
+        rest = scale, mask, indices, softcap, sinks, reader, *(expansion or (None, None))
+        return attend(q, k, v, *rest).transpose(1, 2)
 
     @torch.compiler.disable(reason="kvstream has no gradients; compile under torch.no_grad()")
     def _attend_now(
@@ -117,26 +120,27 @@ class KVStream(torch.nn.Module):
         softcap: float | None,
         sinks: Tensor | None,
         reader: int | None,
+        to_keys: Tensor | None,
+        to_values: Tensor | None,
     ) -> Tensor:
-        """[batch, tokens, heads, head_dim]."""
-        mask = self._check_input(k, v, mask)
-        checks.check_q(q, k, may_be_shorter=reader is not None)
+        """[batch, tokens, heads, head_dim]. The last two are an Expansion's."""
+        mask, expansion = self._check_input(k, v, mask), Expansion.of(to_keys, to_values)
+        size, out_size = call_sizes(self._head_dim, self._latent, expansion)
+        checks.check_q(q, k, size, may_be_shorter=reader is not None)
         if indices is not None or self._options.selector is None:
             length = self.length + (0 if reader else k.shape[2])
             indices = checks.checked_indices(indices, q, k, self._options.selector is None, length)
         query = Query(
             q=plain(q),
-            scale=self._head_dim**-0.5
-            if scale is None
-            else parse_number("scale", scale, -1e9, 1e9),
+            scale=size**-0.5 if scale is None else parse_number("scale", scale, -1e9, 1e9),
             softcap=0.0 if softcap is None else parse_number("softcap", softcap, 1e-3, 1e9),
             sinks=None if sinks is None else checks.checked_sinks(sinks, q),
         )
         batch, heads, tokens, _ = q.shape
-        out = q.new_empty(batch, tokens, heads, v.shape[3])
+        out = q.new_empty(batch, tokens, heads, out_size)
         if tokens:
             kv, hooks = (plain(k), plain(k if self._latent else v)), self._select_hooks.values()
-            call = Attention(query, kv, out, reader or 0, hooks)
+            call = Attention(query, kv, out, reader or 0, hooks, expansion=expansion)
             self._run(k, EqualRows.attend, call, mask, indices, self._prompt_length)
         return _NoBackward.apply(out, q, k, v) if _wants_gradients(q, k, v) else out
 
@@ -209,7 +213,8 @@ class KVStream(torch.nn.Module):
         Options default to the saved ones, of which `format` and `page` cannot change.
         """
         place, saved = torch.empty(0, device=device).device, read_stream(path, options)
-        stream = cls(saved.kv_heads, saved.head_dim, **asdict(saved.options))
+        size = saved.rows[0].layout.value_dim if saved.rows else saved.head_dim
+        stream = cls(saved.kv_heads, size, **asdict(saved.options))
         stream._hold(imported_rows(saved.rows, saved.options, place), saved.real)
         return stream
 

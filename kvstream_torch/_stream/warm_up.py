@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from .._base.options import Options
-from ..kernels.layout import MAX_QUERIES
+from ..kernels.layout import MAX_QUERIES, Layout
 from .backends import choose_backend
 from .stream import KVStream
 
@@ -31,6 +31,10 @@ class AttentionShape(NamedTuple):
     indexed: bool = False  # the model's own indexer names the positions to attend to
     softcap: bool = False
     sinks: torch.dtype | None = None
+    latent: int = 0  # how many of a key's first channels are its value; 0 if values are stored
+
+    def layout(self, options: Options) -> Layout:
+        return self.options(options).layout(self.head_dim, self.latent)
 
     def options(self, options: Options) -> Options:
         return replace(options, selector=None) if self.indexed else options
@@ -44,7 +48,8 @@ def warm_up(
     if not _compiles(options, device):
         return
     with warnings.catch_warnings(action="ignore"):  # the job's own streams give them
-        stream = KVStream(shape.kv_heads, shape.head_dim, **asdict(shape.options(options)))
+        stream = KVStream(1, 1, **asdict(shape.options(options)))
+    stream._adopt_shape(shape.kv_heads, shape.head_dim, shape.latent)
 
     def zeros(heads: int, count: int) -> torch.Tensor:
         return torch.zeros(1, heads, count, shape.head_dim, dtype=dtype, device=device)
@@ -58,13 +63,14 @@ def warm_up(
     for past in (0, min(tokens, long)):
         while stream.length < past:
             kv = zeros(shape.kv_heads, min(past - stream.length, _APPENDED))
-            stream.append(kv, kv)
+            stream.append(kv, kv[..., : shape.latent or None])
         for count, masked, more_prompt in _CALLS:
             stream._prompt_length = stream.length + _MORE_PROMPT if more_prompt else None
             q, kv = zeros(shape.query_heads, count), zeros(shape.kv_heads, count)
             indices = q.new_zeros(1, count, 1, dtype=torch.int32) if shape.indexed else None
             mask = q.new_ones(1, count, dtype=torch.bool) if masked else None
-            stream(q, kv, kv, mask=mask, indices=indices, softcap=softcap, sinks=sinks)
+            values = kv[..., : shape.latent or None]
+            stream(q, kv, values, mask=mask, indices=indices, softcap=softcap, sinks=sinks)
 
 
 def _compiles(options: Options, device: torch.device) -> bool:

@@ -29,7 +29,7 @@ class _Traced(NamedTuple):
     """What a dump needs of one layer."""
 
     options: Options
-    head_dim: int
+    page_bytes: int
     events: Callable[[], Counter[str]]
     stats: Callable[[], Stats]
     hooked: Callable[[Hook], AbstractContextManager[object]]
@@ -65,8 +65,11 @@ def _layers_of(source: object) -> dict[int, _Traced]:
 
 
 def _stream_layer(stream: KVStream) -> _Traced:
-    hooked = stream.register_select_hook
-    return _Traced(stream._options, stream._head_dim, lambda: stream._events, stream.stats, hooked)
+    hooked, layout = (
+        stream.register_select_hook,
+        stream._options.layout(stream._head_dim, stream._latent),
+    )
+    return _Traced(stream._options, layout.page_bytes, lambda: stream._events, stream.stats, hooked)
 
 
 def _packed_layer(cache: PackedCache, index: int) -> _Traced:
@@ -81,7 +84,8 @@ def _packed_layer(cache: PackedCache, index: int) -> _Traced:
             cache.hooks[index].remove(hook)
 
     layer = cache.layers[index]
-    return _Traced(layer.options, layer.shape.head_dim, lambda: cache.events, layer.stats, hooked)
+    page_bytes = layer.store.layout.page_bytes
+    return _Traced(layer.options, page_bytes, lambda: cache.events, layer.stats, hooked)
 
 
 def _claim(given: StrPath, rank: int, may_rename: bool) -> FileIO:
@@ -154,10 +158,10 @@ class _Writer:
         events = Counter({"warm_start": int(self.warm)})
         for layer in self.layers:
             events |= self._events(layer)
-        options, head_dim, *_ = next(iter(self.layers.values()))
+        options, page_bytes, *_ = next(iter(self.layers.values()))
         sidecar = Sidecar(
             page=options.page,
-            bytes_per_page=options.layout(head_dim).page_bytes,
+            bytes_per_page=page_bytes,
             slots=options.slots,
             evict=options.evict,
             half_life=options.half_life,

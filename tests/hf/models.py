@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from kvstream_torch import StreamingCache
+from kvstream_torch._hf.support import COMPRESSED_LAYER
 
 VOCABULARY = 96
 EXACT = {"format": "fp16", "budget": None, "resident": 64}
@@ -41,6 +42,17 @@ _INDEXED = _LINEAR | {
     "indexer_budget": 64,
 }
 _EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
+_LATENT = {  # the latent does not fill a block of the quantiser
+    "kv_lora_rank": 48,
+    "q_lora_rank": 32,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "num_key_value_heads": 4,
+    "head_dim": ...,
+    "n_routed_experts": 2,
+    "num_experts_per_tok": 2,
+}
 FAMILIES = {
     "llama": {},
     "qwen2": {},
@@ -71,6 +83,10 @@ FAMILIES = {
     "gpt_oss": _SLIDING | _EXPERTS,
     "qwen3_5_text": _LINEAR,
     "lfm2": {"layer_types": ["conv", "full_attention"], "head_dim": ...},
+    "deepseek_v3": _LATENT,
+    "glm_moe_dsa": _LATENT
+    | {"index_topk": 64, "index_n_heads": 8, "index_head_dim": 32}
+    | {"indexer_types": ["full", "shared"]},
     "qwen4_text": _INDEXED,
     "qwen4_moe_text": _INDEXED
     | {"num_experts": 2, "num_experts_per_tok": 2}
@@ -82,6 +98,8 @@ def build(family, seed=0, attention="sdpa", **changes):
     """In `changes`, ... leaves a setting at the family's default."""
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {family}")
+    if family == "glm_moe_dsa" and not COMPRESSED_LAYER:
+        pytest.skip(f"transformers {transformers.__version__} does not cache {family}'s latent")
     given = _COMMON | FAMILIES.get(family, {}) | changes
     settings = {name: value for name, value in given.items() if value is not ...}
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings))

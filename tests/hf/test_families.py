@@ -82,11 +82,6 @@ def test_a_models_own_indexer_replaces_the_sketch(family):
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [
-        (
-            "deepseek_v3",
-            {"n_routed_experts": 2, "num_key_value_heads": 4, "head_dim": ...},
-            "latent",
-        ),
         ("bloom", {"head_dim": ...}, "ALiBi"),
         ("falcon", {"head_dim": ..., "alibi": True}, "ALiBi"),
         ("gpt2", {"add_cross_attention": True}, "cross-attention"),

@@ -17,7 +17,8 @@ VERDICTS = {
     "mamba2": sweep.NONE,
     "minimax": sweep.REFUSED + "it keeps its state in a cache class of its own",
     "diffllama": sweep.REFUSED + "it works on cached keys or values outside",
-    "dots3_note_text": sweep.REFUSED + "it caches a latent",  # in some layers
+    "dots3_note_text": sweep.SOME,  # latents in sliding layers, and an indexer in the others
+    "kimi_linear": sweep.SOME,  # latents beside recurrent layers
 }
 
 

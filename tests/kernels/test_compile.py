@@ -46,3 +46,13 @@ def test_every_kernel_compiles(target):
         assert facts["spilled"] <= SPILLED.get((target, name), 0), name
     if target == "sm_90":
         assert report["default+"]["scan"]["loop"] <= 300 * WARPS.value  # a turn takes WARPS groups
+
+
+def test_a_latent_compiles_within_shared_memory_and_without_spills():
+    program = ("-m", "tests.programs.compile_kernels", "sm_90", "latent+", "latent-indices")
+    report = json.loads(output_of(*program, env={"TRITON_INTERPRET": None}))
+    assert report["latent+"].keys() >= {"scan_latent", "attend", "attend_pages", "score_pages"}
+    for case, kernels in report.items():
+        for name, facts in kernels.items():
+            assert facts["shared"] <= 99 * 1024, (case, name)
+            assert not facts["spilled"], (case, name)

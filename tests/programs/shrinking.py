@@ -14,7 +14,7 @@ _RULES = [
     (r"vocab_size(_per_layer_input)?", VOCABULARY),
     (r"max_(position_embeddings|seq_len|target_positions)|n_positions", 1024),
     (r"(sliding_window|attention_window|window|attention_chunk)(_size)?", 24),
-    (r"(mamba_)?n_groups?|topk_group", 1),
+    (r"(mamba_)?n_groups?|num_expert_group|topk_group", 1),
     (r"\w*(key_value|kv|kv_n|num_key)_heads", 2),
     (r"num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts", 2),
     (r"(swa_)?(num_|\w+coder_)?attention_heads|n_heads?|(linear_)?num_(value_)?heads", HEADS),
@@ -26,13 +26,16 @@ _RULES = [
     (r"((attention|ffn|out)_)?hidden_size(_global)?|d_model|n_embe?d|lru_width", WIDTH),
     (r"(emb|embedding|word_embed_proj|projection)_dim|((in|out)put_)?embedding_size", WIDTH),
     (r"(dense_)?intermediate_size(_mlp)?|\w*ffn_dim|[nd]_inner|d(im)?_?ff|mlp_dim", WIDTH),
-    (r"feed_forward_size", WIDTH),
+    (r"feed_forward_size|adapter_(in_dim|out_dim|input_size)", WIDTH),
 ]
 _DEPTHS = re.compile(r"(num_hidden|num|n|decoder|encoder)_layers?|depth")
 _UNSET_TOO = re.compile(r"head_dim|num_key_value_heads|(num|n_routed)_experts|num_experts_per_tok")
 _SLIDING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 _MAMBA = {"use_mamba_kernels": False, "mamba_n_heads": 4, "mamba_chunk_size": 32, "chunk_size": 32}
 _INDEXER = {"indexer_n_heads": 8, "indexer_budget": 64, "head_dim": 32}
+# A latent is expanded for every head, and its config works out the head's sizes from their parts.
+_LATENT = {"num_key_value_heads": HEADS, "head_dim": 8, "qk_head_dim": _DEFAULT}
+_LATENT |= {"index_topk": 64, "index_n_heads": 8, "zero_expert_num": 2}
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 # By a pattern of the model's type: what the rules miss, or what brings out its mechanism.
 _EXCEPTIONS = {
@@ -114,6 +117,8 @@ def _shrink(config, depth, exceptions):
             settings[name] = len(layers)
         elif (small := _small(name, value)) is not None:
             settings[name] = small
+    if "kv_lora_rank" in defaults:
+        settings |= {name: value for name, value in _LATENT.items() if name in defaults}
     if "text_config" not in settings:
         settings |= {name: value for name, value in exceptions.items() if name in defaults}
         settings |= {name: value for name, value in exceptions.items() if name == "head_dim"}

@@ -114,6 +114,38 @@ def test_the_pool_and_the_other_rows_change_no_bit():
     cache.check()
 
 
+@pytest.mark.parametrize("tail", ["drop", "sample"])
+def test_heads_side_by_side_match_the_reference(tail):
+    """Seventy heads are two panels of the CPU kernel."""
+    qkv, options = latent_qkv(1003, 70), {"budget": 640, "tail": tail, "threshold": 0}
+    qkv[1][:, :, 16:528, :LATENT] *= 2  # so that no page is a toss-up
+    qkv[1][:, :, 16:528, 5] -= 200
+    streams = [latent_stream(qkv, 1000, backend=b, **options) for b in ("cpu", "reference")]
+    sinks = torch.full((70,), 20.0)
+    assert spread_error(*(decode(each, qkv, [2, 1], sinks=sinks) for each in streams)) < 0.02
+
+
+@pytest.mark.parametrize("q_offset", [0, 50])
+def test_the_cpu_scan_rounds_little_and_never_overflows(q_offset):
+    """Some groups are far wider than the rest of their stretch, and some channels are. With the
+    offset every level has one sign, and the cells that are high in all channels take every sum to
+    its limit."""
+    q, k, _ = random_qkv(1400, heads=1, members=6, dim=576)
+    k[:, :, 300:340] *= 20
+    k[:, :, 700:900, 7] *= 10
+    k[:, :, 1000:1100:7] = 3
+    qkv, scores = (q + q_offset, k, k[..., :512]), []
+    for backend in ("cpu", "reference"):
+        stream = latent_stream(qkv, 1399, backend=backend, budget=256)
+        stream(*part(qkv, 1399))
+        selector = stream._rows.layer.selector
+        estimate = selector.buffers(stream._rows._single, 6).estimate
+        # A page far below its group's best is cut off at float32's range, so compare the best.
+        scores.append(estimate.scores[0, 0, 0, :, :80].unflatten(1, (20, 4)).amax(2))
+    assert relative_error(*scores) < 0.03
+    assert relative_error(*(each[:, 6:] for each in scores)) < 0.03
+
+
 def test_minmax_is_refused():
     with pytest.raises(ValueError, match=r"minmax.*latent.*sketch"):
         latent_stream(latent_qkv(1), 1, selector="minmax")

@@ -9,8 +9,9 @@ from ..._base.options import Options
 from ..._base.tensors import on_device
 from ...kernels.buffers import Query
 from ...kernels.tiles import Tiles
+from ..latent import Expansion
 from ..store import Store
-from . import fused
+from . import expanded, fused
 from .choice import choose_pages, every_page, marked_cells
 from .ending import ending_tokens
 from .tiling import Tiling
@@ -37,6 +38,20 @@ class PromptChunk(NamedTuple):
         return cls(row, past, ending, wanted and bool(options.limit))
 
 
+def reads_expanded(
+    store: Store, options: Options, chunk: PromptChunk, tokens: int, query: Query, by: Expansion
+) -> bool:
+    """Whether a latent layer's chunk is to be read densely, with every head's keys made anew."""
+    return not chunk.stepwise and expanded.pays(
+        store, query, by, chunk.past + tokens, _budget(options)
+    )
+
+
+def _budget(options: Options) -> int:
+    """0 for dense."""
+    return options.limit if options.prefill == "sparse" else 0
+
+
 def prefill(
     store: Store,
     options: Options,
@@ -46,24 +61,29 @@ def prefill(
     kv: tuple[Tensor, Tensor],
     named: Tensor | None,
     out: Tensor,
+    expansion: Expansion | None = None,
 ) -> Tensor:
     """Attends over a row's past and the `kv` [H, tokens, head_dim] after it, already sealed.
 
     The row's window is that of `held` cells. The queries belong to the last tokens, and `out` is
     [queries, heads, head_dim]. Returns int64 [2]: the cells that queries attended to, and those
-    queries, summed over the KV heads.
+    queries, summed over the KV heads. `expansion` is given only where `reads_expanded`.
     """
     row, past, ending, _ = chunk
     heads, end = len(kv[0]), past + kv[0].shape[1]
-    budget = options.limit if options.prefill == "sparse" else 0  # 0 for dense
-    if named is None and fused.serves(query, kv[0], past, budget):
-        fused.attend(store, row, past, held, query, kv, out)
+    budget, latent = _budget(options), store.layout.latent
+    if expansion or (named is None and not latent and fused.serves(query, kv[0], past, budget)):
+        whole = fused.unpaged(store, row, past, held, kv)
+        if expansion:
+            expanded.attend(query, expansion, *whole, out)
+        else:
+            fused.attend(query, *whole, out)
         seen = len(out) * (2 * end - len(out) + 1) // 2
         return heads * on_device([seen, len(out)], out.device, torch.int64)
     # Logits before the ending start no answer. tail="drop" chooses as release 0.2 did all the same.
     answers = ending > 0 or not options.rule(store.layout).sample
     tally = torch.zeros(2, dtype=torch.int64, device=out.device)
-    for tiles in Tiling(store, row, past, held, kv, len(out), budget, answers, named is not None):
+    for tiles in Tiling(store, row, past, held, kv, out.shape, budget, answers, named is not None):
         if named is not None:
             tiles.visible, chosen = marked_cells(store, tiles, named)
         elif 0 < budget < tiles.spans[0].cells and tiles.spans[0].pages:

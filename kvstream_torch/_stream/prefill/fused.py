@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from ...kernels.buffers import Query
@@ -21,15 +22,10 @@ def serves(query: Query, k: Tensor, past: int, budget: int) -> bool:
     return k.is_cpu and not budget and 2 * heads * past * head_dim * k.itemsize <= _EXPANDED_BYTES
 
 
-def attend(
-    store: Store,
-    row: int,
-    past: int,
-    held: int,
-    query: Query,
-    kv: tuple[Tensor, Tensor],
-    out: Tensor,
-) -> None:
+def unpaged(
+    store: Store, row: int, past: int, held: int, kv: tuple[Tensor, Tensor]
+) -> tuple[Tensor, Tensor]:
+    """All of a row's keys and values, [H, cells, head_dim]: its decoded past, and then `kv`."""
     k, v = kv
     whole = k.new_empty(len(k), 2, past + k.shape[1], k.shape[2])
     if past:
@@ -37,18 +33,25 @@ def attend(
     whole[:, 0, past:], whole[:, 1, past:] = k, v
     k, v = whole.unbind(1)
     move_faults_to_keys(k[:, past:], v[:, past:])
+    return k, v
+
+
+def attend(query: Query, k: Tensor, v: Tensor, out: Tensor) -> None:
     q = query.q[0].unflatten(0, (len(k), -1))  # [H, G, queries, head_dim]
-    out.copy_(_causal(query.scale, q, k, v).flatten(0, 1).transpose(0, 1))
+    out.copy_(causal(query.scale, q, k, v).flatten(0, 1).transpose(0, 1))
 
 
-def _causal(scale: float, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def causal(scale: float, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     past = k.shape[1] - q.shape[2]
     # The fused kernels want unit strides along head_dim, or torch builds the whole score matrix.
     q = q if q.stride(-1) == 1 else q.contiguous()
     k, v = (part[:, None].expand(-1, q.shape[1], -1, -1) for part in (k, v))
     if not past:
         return scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
-    # A lower-right causal bias would become a full mask, so attend twice and merge by log-sum-exp.
+    if not q.is_cpu:  # it materialises a mask only where no fused kernel takes these sizes
+        bias = causal_lower_right(q.shape[2], k.shape[2])
+        return scaled_dot_product_attention(q, k, v, attn_mask=bias, scale=scale)
+    # Here that bias would become a full mask, so attend twice and merge by log-sum-exp.
     flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     folded = q.flatten(1, 2)[:, None]
     old, old_mass = flash(folded, k[:, :1, :past], v[:, :1, :past], scale=scale)

@@ -15,6 +15,7 @@ from .nonfinite import move_faults_to_keys
 _MOST_TILES = 65  # in a batch, for which a page crosses the bus once: a GPU's default chunk
 _MARKED_TILE = 32  # a caller's selection costs a byte for each cell and query of a tile
 _MOST_MARKS = 2**25
+_MOST_SUMS = 2**26  # floats in a batch's running softmaxes; every head of a latent has a wide one
 
 
 class Tiling:
@@ -31,19 +32,22 @@ class Tiling:
         past: int,
         held: int,
         kv: tuple[Tensor, Tensor],
-        queries: int,
+        out_shape: torch.Size,
         budget: int,
         answers: bool,
         marked: bool,
     ) -> None:
         self.store, self.row, self.past, self.held, self.kv = store, row, past, held, kv
-        self.queries, self.budget, self.answers, self.marked = queries, budget, answers, marked
+        self.queries, self.query_heads = out_shape[:2]
+        self.budget, self.answers, self.marked = budget, answers, marked
         self.end = past + kv[0].shape[1]
-        self.first_cell = self.end - queries
+        self.first_cell = self.end - self.queries
 
     def __iter__(self) -> Iterator[Tiles]:
         raw, skipped = self._raw_cells(), first_recent(self.past) - FIRST
-        at_once = _MOST_TILES
+        at_once, layout = _MOST_TILES, self.store.layout
+        if layout.latent:
+            at_once = min(max(_MOST_SUMS // (TILE * self.query_heads * layout.width), 1), at_once)
         if self.marked:
             at_once = min(max(_MOST_MARKS // (_MARKED_TILE * len(raw) * self.end), 1), at_once)
         for _, alike in groupby(self._spans(), lambda s: 0 < self.budget < s.cells and s.pages > 0):
