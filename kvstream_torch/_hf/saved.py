@@ -86,14 +86,12 @@ def _keep_stock_hybrids(cache: Any, saved: list[dict[str, Any]], model: Any) -> 
 
 
 def _restore_history(cache: Any, archive: Archive, model: Any) -> None:
-    description, device = archive.description, cache.contents.history.ids.device
+    description, history = archive.description, cache.contents.history
     if "history" in description:
-        cache.contents.history.restore(unpack(description["history"], archive), device)
+        history.restore(unpack(description["history"], archive), history.ids.device)
     else:  # past a rotary switch, version 1 may have mixed rotations
         rotation = "unknown" if regime(model, description["length"]) else ""
-        cache.contents.history.assume(
-            description["length"], description["tokens"], device, rotation
-        )
+        history.assume(description["length"], description["tokens"], history.ids.device, rotation)
 
 
 def _describe(layer: Any, prefix: str, tensors: dict[str, TensorParts]) -> dict[str, Any]:

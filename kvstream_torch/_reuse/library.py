@@ -201,8 +201,8 @@ class Library:
     @cached_property
     def _layer_options(self) -> dict[int, Options]:
         """Of the streamed layers. One with the model's own indexer has no selector."""
-        streams = StreamingCache(self._model, **asdict(self._options)).streams
-        return {index: stream._options for index, stream in streams.items()}
+        cache = StreamingCache(self._model, **asdict(self._options))
+        return {index: cache.contents.layers[index].options for index in cache.streams}
 
 
 @contextmanager
