@@ -27,13 +27,18 @@ def test_a_key_that_matters_is_found_whether_prefilled_or_generated(backend, sel
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_tied_scores_keep_the_first_tokens_and_the_budget(backend):
+@pytest.mark.parametrize(
+    ("tail", "counted"),
+    [("drop", 16 + 65 + 10 * 16), ("sample", 465)],  # the window and the pages that fit, or all
+)
+def test_tied_scores_keep_the_first_tokens_and_the_budget(backend, tail, counted):
     q, k, v = random_qkv(465, heads=1, backend=backend)
     k.zero_(), v.zero_()
     v[:, :, :16] = 1
-    out = decode(filled((q, k, v), 464, budget=256, backend=backend), (q, k, v))
-    attended = 16 + 65 + 10 * 16  # the first, the recent, and the pages that fit
-    torch.testing.assert_close(out, torch.full_like(out, 16 / attended))
+    stream = filled((q, k, v), 464, budget=256, tail=tail, backend=backend)
+    out = decode(stream, (q, k, v))
+    torch.testing.assert_close(out, torch.full_like(out, 16 / counted))
+    assert stream.stats().lookups == 10
 
 
 @pytest.mark.parametrize("backend", FAST_BACKENDS)
@@ -60,13 +65,40 @@ def test_stickiness_and_forecast_each_cut_misses():
     assert misses[0] > 1.5 * misses[1] > 1.5 * misses[2]
 
 
-def test_coverage_estimates_the_share_of_attention():
-    qkv, shares = random_qkv(2010, dim=64), []
-    for budget in (256, 1024, 4096):
-        stream = filled(qkv, 2000, budget=budget)
-        decode(stream, qkv)
-        shares.append(stream.stats().coverage)
-    assert shares == pytest.approx([256 / 2005, 1024 / 2005, 1], abs=0.07)  # attention is flat
+@pytest.mark.parametrize("tail", ["sample", "drop"])
+@pytest.mark.parametrize("budget", [256, 1024, 4096])
+def test_coverage_estimates_the_share_of_attention_that_was_selected(budget, tail):
+    q, k, _ = qkv = random_qkv(2010, dim=64)
+    stream, calls, shares = filled(qkv, 2000, budget=budget, tail=tail), [], []
+    stream.register_select_hook(calls.append)
+    decode(stream, qkv)
+    for cells, call in enumerate(calls, 2001):
+        mass = (q[0, :, cells - 1].view(2, 2, 64) @ k[0, :, :cells].mT / 8).softmax(-1).mean(1)
+        stored = mass[:, 16:1936].unflatten(1, (-1, 16)).sum(-1)  # [heads, pages]
+        shares.append(1 - stored.scatter(1, call.pages[0].long(), 0).sum(1))
+    assert stream.stats().coverage == pytest.approx(float(torch.cat(shares).mean()), abs=0.005)
+
+
+@pytest.mark.parametrize("backend", FAST_BACKENDS)
+@pytest.mark.parametrize("page", [4, 16, 64])
+@pytest.mark.parametrize("stickiness", [1, 4])
+def test_the_sample_keeps_the_balance_between_one_key_and_a_diffuse_tail(backend, page, stickiness):
+    """One cell has about half of the attention, and channel 0 of the output says how much."""
+    q, k, v = qkv = random_qkv(8032, members=1, dim=64, backend=backend)
+    aim = 8 * torch.nn.functional.normalize(q[:, :, :1], dim=-1)
+    q.mul_(0.3).add_(aim)
+    k[:, :, 3000:3001], v[..., 0], v[:, :, 3000, 0] = 1.2 * aim, 0, 1
+    expected, errors = dense_attention(q[:, :, 8000:], k, v)[..., 0], {}
+    for tail in ("sample", "drop"):
+        stream = filled(qkv, 8000, budget=1024, page=page, stickiness=stickiness, tail=tail)
+        errors[tail] = relative_error(decode(stream, qkv)[..., 0], expected)
+    assert errors["sample"] < 0.05 and errors["drop"] > 0.4
+
+
+def test_under_the_sample_a_higher_threshold_takes_fewer_pages_down_to_the_minimum():
+    qkv = random_qkv(16_100, heads=1, members=1, dim=64)
+    pages = [pages_per_query(qkv, 16_090, budget=4096, threshold=t)[0] for t in (0, 0.003, 0.1)]
+    assert pages[0] == 250 and 128 < pages[1] < 240 and pages[2] == 128
 
 
 @pytest.mark.parametrize("backend", FAST_BACKENDS)
@@ -95,7 +127,7 @@ def pages_per_query(qkv, tokens, **options):
 @pytest.mark.parametrize("backend", FAST_BACKENDS)
 def test_the_threshold_takes_what_a_head_needs_between_the_minimum_and_the_budget(backend):
     q, k, _ = qkv = random_qkv(4241, heads=1, members=1, dim=64, backend=backend)
-    options = {"budget": 1024, "threshold": 0.002}
+    options = {"budget": 1024, "threshold": 0.002, "tail": "drop"}
     assert pages_per_query(qkv, 4240, **options)[0] == 58  # flat: each page holds 0.004
     for heavy, expected in ((3, 32), (45, 45)):
         for page in range(heavy):
