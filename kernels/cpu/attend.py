@@ -1,6 +1,7 @@
 """Attention over the pool, 16 cells at a time.
 
-Plain int8 pages are multiplied where they lie. Other cells are first decoded into a tile.
+Plain int8 pages are multiplied where they lie. Other cells are first decoded into a tile. A query
+that attends to a sample is rounded to 16 bits for the former, which adds nothing to its error.
 """
 
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from numba import prange
 from torch import Tensor
 
 from ..buffers import PoolBuffers, Query, Selection, StoreBuffers
-from ..layout import FIRST, GROUP, INT8, LOG2_E, Layout
+from ..layout import FIRST, GROUP, INT8, LOG2_E, SCALE_BLOCK, Layout
 from .cells import (
     CODECS,
     Cells,
@@ -34,7 +35,7 @@ from .compile import borrowing, helper, inline, threaded_kernel
 from .fetch import slots_of
 from .simd import (
     LANES,
-    broadcast,
+    has_feature,
     item,
     keep_loops_rolled,
     load,
@@ -44,12 +45,23 @@ from .simd import (
     prefetch,
     store,
 )
-from .softmax import Softmax, add_tile, new_softmax, restart, write_partials
+from .softmax import (
+    Softmax,
+    add_codes,
+    add_floats,
+    boost_all,
+    boost_cell,
+    new_softmax,
+    restart,
+    round_queries,
+    write_partials,
+)
 from .vector_math import LOWEST, Array, aligned_zeros
 
 _NO_SINKS = np.empty(0, np.float32)
 _SPLIT_CELLS = 256  # the least that is worth a split of its own
 _AHEAD_CELLS = 32  # how far prefetching leads
+_FAST_WORDS = has_feature("avx2")  # one instruction multiplies int16 and adds neighbours
 
 
 class _Pages(NamedTuple):
@@ -59,6 +71,7 @@ class _Pages(NamedTuple):
     visible: Array
     data: Array
     slot_of: Array
+    sampled_past: int  # a query with more cells attends to a sample; 0 if none does
 
 
 class _Tile(NamedTuple):
@@ -77,6 +90,7 @@ class _Source(NamedTuple):
     visible: Array  # its cells' flags, or empty when it sees them all
     row: int
     head: int
+    integers: bool  # its int8 keys are multiplied by its rounded queries
 
 
 @viewing
@@ -90,7 +104,7 @@ def attend(
     buffers: StoreBuffers, pool: PoolBuffers, query: Query, selection: Selection, out: Tensor
 ) -> None:
     partials, *choice = _arrays_of(selection)
-    pages = _Pages(*choice, *slots_of(pool))
+    pages = _Pages(*choice, *slots_of(pool), selection.rule.budget * selection.rule.sample)
     sinks = _NO_SINKS if query.sinks is None else (query.sinks.float() * LOG2_E).numpy()
     results = partials, out.data_ptr(), CODECS[out.dtype]
     cells = cells_of(buffers, selection.step)
@@ -154,6 +168,8 @@ def _attend_share(
             source = _source(layout, cells, pages, entry, head, token, addresses)
             shape = members, layout.head_dim
             load_queries(q, scale, entry, head * members, token, shape, softmax.q)
+            if source.integers:
+                round_queries(softmax)
             for split in range(max(start, 0), min(end, splits + 1)):
                 restart(softmax)
                 if split == 0:
@@ -184,7 +200,10 @@ def _source(
     visible = memory(0, np.uint8)[:0]
     if pages.visible.size:
         visible = pages.visible[entry, head % pages.visible.shape[1], token]
-    return _Source(numbers, pages.boosts[entry, head, token], addresses, visible, row, head)
+    sampled = 0 < pages.sampled_past < query_cells(cells, entry, token)
+    integers = _FAST_WORDS and sampled and layout.width % SCALE_BLOCK == 0
+    boosts = pages.boosts[entry, head, token]
+    return _Source(numbers, boosts, addresses, visible, row, head, integers)
 
 
 @inline
@@ -198,7 +217,7 @@ def _add_window(
     softmax: Softmax,
 ) -> None:
     keep_loops_rolled()
-    _, _, _, visible, row, head = source
+    visible, row, head = source.visible, source.row, source.head
     end = query_cells(cells, entry, token)
     groups, filled = sealed_groups(end), 0
     if end and visible.size:  # the caller may name any cell, even a later one
@@ -223,20 +242,22 @@ def _add_pages(
     softmax: Softmax,
 ) -> None:
     keep_loops_rolled()
-    numbers, boosts, addresses, visible, row, head = source
+    numbers, boosts, addresses, visible, row, head, integers = source
     run, lead = min(layout.page, LANES), -(-_AHEAD_CELLS // layout.page)
     run_bytes, filled = layout.page_bytes * run // layout.page, 0
     whole = run == LANES and not visible.size and layout.key_codec == layout.value_codec == INT8
     for index in range(*share):
         page, ahead = item(addresses, index), item(addresses, index + lead)
         for first in range(0, layout.page, run):
-            for at in range(ahead, ahead + run_bytes, 64):
-                prefetch(at)
-            ahead += run_bytes
             if whole:
-                store(softmax.boosts, 0, broadcast(boosts, index))
-                if _add_in_place(layout, page, first, softcap, tile, softmax):
+                boost_all(softmax, item(boosts, index))
+                if _add_in_place(
+                    layout, page, first, ahead - page, softcap, integers, tile, softmax
+                ):
                     continue
+            start = ahead + first // run * run_bytes
+            for at in range(start, start + run_bytes, 64):
+                prefetch(at)
             number = numbers[index]
             digest = digest_address(layout, table, row, head, number // layout.group_pages)
             for cell in range(first, first + run):
@@ -244,7 +265,7 @@ def _add_pages(
                     decode_key(layout, page, cell, digest, tile.keys, filled)
                     if not layout.latent:
                         decode_value(layout, page, cell, tile.values, filled)
-                    softmax.boosts[filled] = boosts[index]
+                    boost_cell(softmax, filled, boosts[index])
                     filled += 1
                     if filled == LANES:
                         filled = _flush(tile, LANES, softcap, softmax)
@@ -253,17 +274,28 @@ def _add_pages(
 
 @inline
 def _add_in_place(
-    layout: Layout, page: int, first: int, softcap: float, tile: _Tile, softmax: Softmax
+    layout: Layout,
+    page: int,
+    first: int,
+    ahead: int,
+    softcap: float,
+    integers: bool,
+    tile: _Tile,
+    softmax: Softmax,
 ) -> bool:
-    """Adds 16 int8 cells of a page, unless their keys are levelled."""
+    """Adds 16 int8 cells of a page, unless their keys are levelled. The page to prefetch lies
+    `ahead` bytes further on."""
     keep_loops_rolled()
     scales, rows = page + 2 * first * layout.key_scales, page + first * layout.width
     if read_scales(scales + layout.key_scales_at, tile.key_scales):
         return False
     read_scales(scales + layout.value_scales_at, tile.value_scales)
+    for at in range(0, 2 * LANES * layout.key_scales, 64):
+        prefetch(scales + ahead + layout.key_scales_at + at)
+        prefetch(scales + ahead + layout.value_scales_at + at)
     keys = matrix(rows, np.int8, layout.width)
     values = matrix(rows + layout.values_at, np.int8, layout.width)
-    add_tile(softmax, keys, tile.key_scales, values, tile.value_scales, LANES, softcap)
+    add_codes(softmax, keys, tile.key_scales, values, tile.value_scales, ahead, softcap, integers)
     return True
 
 
@@ -271,7 +303,7 @@ def _add_in_place(
 def _flush(tile: _Tile, count: int, softcap: float, softmax: Softmax) -> int:
     """Returns 0, the number of cells left in the tile."""
     keep_loops_rolled()
-    add_tile(softmax, tile.keys, None, tile.values, None, count, softcap)
+    add_floats(softmax, tile.keys, tile.values, count, softcap)
     return 0
 
 

@@ -1,71 +1,58 @@
 """Products of a tile of LANES cells with HEAD_BLOCK query heads at a time.
 
-A tile's rows are float32, or else int8 codes with float32 `scales` [LANES, blocks]. A code times
-its scale is exact, so both give the same bits, on vectors of any width.
+A tile's rows are float32, or else int8 codes with float32 `scales` [LANES, blocks]. Logits and
+weights are flat [LANES * HEAD_BLOCK], a quad for each cell. While codes are multiplied, the rows
+`ahead` bytes further on are prefetched, a few lines at a time: all at once would stall.
 """
 
-from operator import add
 from typing import Any
 
 import numpy as np
 
 from ..layout import SCALE_BLOCK
 from .compile import inline
+from .quads import load_quad, multiply_words, quad_totals
 from .simd import (
     LANES,
     Vec,
     convert,
-    evens,
-    halves,
     has_feature,
     item,
     keep_loops_rolled,
+    larger,
     load,
     loader,
     multiply_add,
-    odds,
+    prefetch,
     store,
 )
 from .vector_math import Array, zeros
 
 # Channels whose sums, for a block of heads, fit in the registers.
 _WIDE = 4 * LANES if has_feature("avx512f") else LANES
+_LEAST_WEIGHT = 2.0**-100  # times the least scale it is still normal, and so costs no assist
+
+_load_words = loader(2 * LANES)
 
 
 @inline
 def key_logits(
-    q: Array, head: int, keys: Array, count: int, logits: Array, first: int, scales: Array = None
+    q: Array, head: int, keys: Array, scales: Array, count: int, ahead: int, logits: Array
 ) -> None:
-    """logits[head + i, first + cell] = q[head + i] . keys[cell], and 0 from cell `count` on."""
+    """logits[cell, i] = q[head + i] . keys[cell], and 0 from cell `count` on."""
     keep_loops_rolled()
-    a = b = c = d = zeros()
-    for cell in range(0, LANES, 4):
-        w = x = y = z = zeros()
-        for within in range(cell, cell + 4):
-            w, x, y, z = x, y, z, _quarter_sums(q, head, keys, scales, within, count)
-        a, b, c, d = b, c, d, add(*halves(add(*halves(w, x, 2)), add(*halves(y, z, 2)), 1))
-    # Each of the four is now [4 cells, 4 heads].
-    even, odd = (evens(a, b), evens(c, d)), (odds(a, b), odds(c, d))
-    store(logits, (head, first), evens(*even))
-    store(logits, (head + 1, first), evens(*odd))
-    store(logits, (head + 2, first), odds(*even))
-    store(logits, (head + 3, first), odds(*odd))
-
-
-@inline
-def _quarter_sums(q: Array, head: int, keys: Array, scales: Array, cell: int, count: int) -> Vec:
-    """Four lanes for each head, which add up to its logit."""
-    keep_loops_rolled()
-    sums, width = (zeros(), zeros(), zeros(), zeros()), keys.shape[1] if cell < count else 0
-    for at in range(0, width & -SCALE_BLOCK, SCALE_BLOCK):
-        sums = _add_products(q, head, keys, scales, cell, at, 0, sums)
-        sums = _add_products(q, head, keys, scales, cell, at, LANES, sums)
-        sums = _add_products(q, head, keys, scales, cell, at, 2 * LANES, sums)
-        sums = _add_products(q, head, keys, scales, cell, at, 3 * LANES, sums)
-    for at in range(width & -SCALE_BLOCK, width, LANES):
-        sums = _add_products(q, head, keys, scales, cell, at, 0, sums)
-    a, b, c, d = sums
-    return add(*halves(add(*halves(a, b, 8)), add(*halves(c, d, 8)), 4))
+    for cell in range(LANES):
+        sums, width = (zeros(), zeros(), zeros(), zeros()), keys.shape[1] if cell < count else 0
+        for at in range(0, width & -SCALE_BLOCK, SCALE_BLOCK):
+            _prefetch_codes(keys, scales, ahead + cell * width + at)
+            sums = _add_products(q, head, keys, scales, cell, at, 0, sums)
+            sums = _add_products(q, head, keys, scales, cell, at, LANES, sums)
+            sums = _add_products(q, head, keys, scales, cell, at, 2 * LANES, sums)
+            sums = _add_products(q, head, keys, scales, cell, at, 3 * LANES, sums)
+        for at in range(width & -SCALE_BLOCK, width, LANES):
+            _prefetch_codes(keys, scales, ahead + cell * width + at)
+            sums = _add_products(q, head, keys, scales, cell, at, 0, sums)
+        store(logits, 4 * cell, quad_totals(*sums))
 
 
 @inline
@@ -89,22 +76,75 @@ def _scaled(codes: Vec, scales: Array, cell: int, at: int) -> Vec:
 
 
 @inline
+def _prefetch_codes(rows: Array, scales: Array, offset: int) -> None:
+    if scales is not None:
+        prefetch(np.int64(rows.ctypes.data) + offset)
+
+
+@inline
+def integer_logits(
+    words: Array, units: Vec, head: int, keys: Array, scales: Array, ahead: int, logits: Array
+) -> None:
+    """The same in half the instructions, for a full tile of whole blocks of codes. Each head's
+    query is int16 `words` times its lane of `units`."""
+    keep_loops_rolled()
+    for at in range(0, LANES * 4, LANES):
+        store(logits, at, zeros())
+    for at in range(0, keys.shape[1], SCALE_BLOCK):
+        for cell in range(LANES):
+            _prefetch_codes(keys, scales, ahead + cell * keys.shape[1] + at)
+            low = convert(_load_words(keys, (cell, at)), np.int16)
+            high = convert(_load_words(keys, (cell, at + 2 * LANES)), np.int16)
+            sums = quad_totals(
+                _word_products(words, head, at, low, high),
+                _word_products(words, head + 1, at, low, high),
+                _word_products(words, head + 2, at, low, high),
+                _word_products(words, head + 3, at, low, high),
+            )
+            scale, earlier = units * item(scales, (cell, at >> 6)), load_quad(logits, 4 * cell)
+            store(logits, 4 * cell, multiply_add(convert(sums, np.float32), scale, earlier))
+
+
+@inline
+def _word_products(words: Array, head: int, at: int, low: Vec, high: Vec) -> Vec:
+    first = multiply_words(low, _load_words(words, (head, at)))
+    return first + multiply_words(high, _load_words(words, (head, at + 2 * LANES)))
+
+
+@inline
 def add_values(
     weights: Array,
     head: int,
     values: Array,
+    scales: Array,
     count: int,
+    ahead: int,
     shrink: Array,
     sums: Array,
-    scales: Array = None,
 ) -> None:
-    """sums[head + i] = sums[head + i] * shrink[i] + weights[head + i] @ values"""
+    """sums[head + i] = sums[head + i] * shrink[i] + weights[:, i] @ values. `weights` has room
+    for as many again."""
     keep_loops_rolled()
     width = values.shape[1]
-    for at in range(0, width & -_WIDE, _WIDE):
-        _add_wide(weights, head, values, scales, count, shrink, sums, at)
-    for at in range(width & -_WIDE, width, LANES):
-        _add_narrow(weights, head, values, scales, count, shrink, sums, at)
+    for block in range(0, width, SCALE_BLOCK):
+        scaled = weights[_fold_scales(weights, scales, block >> 6) :]
+        end = min(block + SCALE_BLOCK, width)
+        for at in range(block, end & -_WIDE, _WIDE):
+            _add_wide(scaled, head, values, scales, count, ahead, shrink, sums, at)
+        for at in range(end & -_WIDE, end, LANES):
+            _add_narrow(scaled, head, values, scales, count, ahead, shrink, sums, at)
+
+
+@inline
+def _fold_scales(weights: Array, scales: Array, block: int) -> int:
+    """A cell has four weights and 64 codes, so the weights take its scale. Returns where the
+    results start."""
+    if scales is None:
+        return 0
+    for cell in range(LANES):
+        weight = larger(load_quad(weights, 4 * cell), _LEAST_WEIGHT)
+        store(weights, 4 * (LANES + cell), weight * item(scales, (cell, block)))
+    return 4 * LANES
 
 
 def _channel_adder(channels: int) -> Any:
@@ -117,6 +157,7 @@ def _channel_adder(channels: int) -> Any:
         values: Array,
         scales: Array,
         count: int,
+        ahead: int,
         shrink: Array,
         sums: Array,
         at: int,
@@ -125,11 +166,12 @@ def _channel_adder(channels: int) -> Any:
         a, b = take(sums, (head, at)) * shrink[0], take(sums, (head + 1, at)) * shrink[1]
         c, d = take(sums, (head + 2, at)) * shrink[2], take(sums, (head + 3, at)) * shrink[3]
         for cell in range(count):
-            value = _scaled(take(values, (cell, at)), scales, cell, at)
-            a = multiply_add(value, item(weights, (head, cell)), a)
-            b = multiply_add(value, item(weights, (head + 1, cell)), b)
-            c = multiply_add(value, item(weights, (head + 2, cell)), c)
-            d = multiply_add(value, item(weights, (head + 3, cell)), d)
+            _prefetch_codes(values, scales, ahead + at * LANES + cell * channels)
+            value = convert(take(values, (cell, at)), np.float32)
+            a = multiply_add(value, item(weights, 4 * cell), a)
+            b = multiply_add(value, item(weights, 4 * cell + 1), b)
+            c = multiply_add(value, item(weights, 4 * cell + 2), c)
+            d = multiply_add(value, item(weights, 4 * cell + 3), d)
         store(sums, (head, at), a)
         store(sums, (head + 1, at), b)
         store(sums, (head + 2, at), c)

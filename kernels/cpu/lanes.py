@@ -1,6 +1,5 @@
 """Vector operations that gather lanes, or combine them."""
 
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -8,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .simd import LANES, Vector, _call, _shuffle
+from .simd import LANES, Vector, _call
 
 
 @intrinsic
@@ -45,54 +44,6 @@ def lowest_bit(typing: Any, bits: Any) -> Any:
         return builder.cttz(args[0], cgutils.true_bit)
 
     return types.int64(types.int64), emit
-
-
-def _fold(builder: Any, combine: Callable[..., Any], a: Any, b: Any, run: int) -> Any:
-    """Combines each lane with the one `run` after it: a's results, and then b's."""
-    lanes = [lane for lane in range(2 * LANES) if not lane & run]
-    return combine(builder, *(_shuffle(builder, a, b, [i + j for i in lanes]) for j in (0, run)))
-
-
-@intrinsic
-def square_root(typing: Any, a: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _call(builder, f"llvm.sqrt.v{LANES}f32", args[0].type, args[0])
-
-    return a(a), emit
-
-
-@intrinsic
-def copy_quad(typing: Any, source: Any, target: Any) -> Any:
-    """Copies 16 bytes from one address to another."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointer = ir.VectorType(ir.IntType(32), 4).as_pointer()
-        quad = builder.load(builder.inttoptr(args[0], pointer), align=1)
-        builder.store(quad, builder.inttoptr(args[1], pointer), align=1)
-
-    return types.void(types.intp, types.intp), emit
-
-
-def _four_reductions(combine: Callable[..., Any]) -> Any:
-    """Lanes 4i to 4i + 3 get the result for the i-th vector, in the order that `total` adds."""
-
-    @intrinsic
-    def apply(typing: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            left, right = (_fold(builder, combine, args[i], args[i + 1], 8) for i in (0, 2))
-            value = _fold(builder, combine, left, right, 4)
-            for run in (2, 1):
-                partners = _shuffle(builder, value, value, [i ^ run for i in range(LANES)])
-                value = combine(builder, value, partners)
-            return value
-
-        return a(a, b, c, d), emit
-
-    return apply
-
-
-four_totals = _four_reductions(lambda ir_, a, b: ir_.fadd(a, b))
-four_largest = _four_reductions(lambda ir_, a, b: ir_.select(ir_.fcmp_ordered(">", a, b), a, b))
 
 
 @intrinsic

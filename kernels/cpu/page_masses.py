@@ -1,192 +1,213 @@
-"""The mass of each page of some groups, from integer dot products on all their codes."""
+"""The mass of each page of some groups, from integer dot products on all their codes.
 
-from operator import add
+A stretch of groups goes through each stage together. Between stages, a group's `line` has a quad
+for each of its terms, with a lane for each head of a block.
+"""
 
 import numpy as np
 
 from ..layout import GROUP, Layout
 from ..rule import MAX_QUADS
 from .cells import HEAD_BLOCK
-from .code_sums import STRETCH, Four, best_of, code_sums, store_levels
+from .code_sums import STRETCH, best_of, cells_of_head, code_sums
 from .compile import helper, inline
 from .half import from_half
-from .lanes import copy_quad, four_largest, four_totals
+from .quads import add_quads, load_quad, pack_levels, quad_largest, quad_totals
 from .simd import (
     LANES,
     Vec,
     absolute,
+    add_pairs,
     broadcast,
+    convert,
     evens,
-    halves,
+    item,
     keep_loops_rolled,
     larger,
     load,
     memory,
     multiply_add,
+    multiply_pairs,
     odds,
     prefetch,
     splat,
     store,
+    view,
 )
 from .vector_math import Array, aligned_zeros, capped, exp2, log2, zeros
+
+# A cell's logit is unit * (levels . codes) + offset. The group's best product gives its peak.
+_UNIT, _PER_UNIT, _OFFSET, _BEST, _PEAK, _LINE = range(0, 6 * HEAD_BLOCK, HEAD_BLOCK)
+_ONE_AS_BITS = (127 - 0.043) * 2**23  # a little less, which centres the rough error
 
 
 @helper
 def weigh_pages(
-    layout: Layout, groups: Array, sketches: Array, q: Array, softcap: float, scores: Array
+    layout: Layout,
+    groups: Array,
+    sketches: Array,
+    q: Array,
+    softcap: float,
+    rough: bool,
+    scores: Array,
 ) -> None:
-    """`sketches` has the groups' addresses, and two stretches more."""
+    """`sketches` has the groups' addresses, and two stretches more. With `rough`, a mass may be
+    3% off."""
     keep_loops_rolled()
     codes_at = 4 * layout.width
     quads = np.empty(layout.width // 4, np.int32)
     for quad in range(len(quads)):
         quads[quad] = quad
-    levels = np.empty((STRETCH, HEAD_BLOCK, len(quads)), np.int32)
-    lines = aligned_zeros((STRETCH, 3, LANES))  # what each stage leaves, four lanes a head
-    logits = aligned_zeros((STRETCH, HEAD_BLOCK, GROUP))
+    levels = np.empty((STRETCH, len(quads) * HEAD_BLOCK), np.int32)
+    lines, cells = aligned_zeros((STRETCH, _LINE)), aligned_zeros((STRETCH, 2 * HEAD_BLOCK, GROUP))
+    rough = rough and layout.page == LANES and not softcap
     for first in range(0, len(groups), STRETCH):
-        count = min(STRETCH, len(groups) - first)
+        count, own = min(STRETCH, len(groups) - first), sketches[first:]
         for block in range(0, len(scores), HEAD_BLOCK):
             for slot in range(count):
-                header, ahead = (
-                    memory(sketches[first + slot], np.uint16),
-                    sketches[first + slot + STRETCH],
-                )
-                _find_units(header, ahead, q, block, lines[slot])
+                _find_units(memory(own[slot], np.uint16), q, block, lines[slot])
             for slot in range(count):
-                header = memory(sketches[first + slot], np.uint16)
-                _quantise(header, q, block, levels[slot], lines[slot])
+                _quantise(memory(own[slot], np.uint16), q, block, levels[slot], lines[slot])
             for slot in range(count):
-                codes, ahead = sketches[first + slot] + codes_at, sketches[first + slot + STRETCH]
-                _logits(
-                    codes, ahead + codes_at, quads, levels[slot], softcap, lines[slot], logits[slot]
-                )
+                codes, ahead = own[slot] + codes_at, own[slot + STRETCH] + codes_at
+                for at in range(ahead - codes_at, ahead, 64):
+                    prefetch(at)
+                _multiply(codes, ahead, quads, levels[slot], softcap, lines[slot], cells[slot])
             for slot in range(count):
-                _exponentiate(logits[slot], lines[slot])
+                if rough:
+                    _add_roughly(cells[slot], lines[slot])
+                else:
+                    _exponentiate(cells[slot], lines[slot], softcap)
+                    _add_pages(layout, cells[slot])
             members = min(HEAD_BLOCK, len(scores) - block)
             for slot in range(count):
                 start = groups[first + slot] * layout.group_pages
-                _sum_pages(layout, logits[slot], lines[slot], scores[block:], members, start)
+                _write_scores(layout, cells[slot], lines[slot], scores[block:], members, start)
 
 
 @inline
-def _find_units(header: Array, ahead: int, q: Array, block: int, line: Array) -> None:
-    """line[0]: the logit of a level, such that the largest q * deviation is 127 of them."""
+def _find_units(header: Array, q: Array, block: int, line: Array) -> None:
+    """The largest q * deviation is 127 units. The offset is the mean key's logit, so far."""
     width = q.shape[1]
     a = b = c = d = splat(1e-30, np.float32)
     for at in range(0, width, LANES):
-        prefetch(ahead + 4 * at)
         deviation = from_half(load(header, width + at))
         a = larger(absolute(load(q, (block, at)) * deviation), a)
         b = larger(absolute(load(q, (block + 1, at)) * deviation), b)
         c = larger(absolute(load(q, (block + 2, at)) * deviation), c)
         d = larger(absolute(load(q, (block + 3, at)) * deviation), d)
-    unit = four_largest(a, b, c, d) * (1 / 127)
-    store(line, (0, 0), unit)
-    store(line, (2, 0), splat(1, np.float32) / unit)
+    unit = quad_largest(a, b, c, d) * (1 / 127)
+    store(line, _UNIT, unit)
+    store(line, _PER_UNIT, (add_quads(zeros()) + 1) / unit)
+    store(line, _OFFSET, mean_logits(header, q, block))
+
+
+@inline
+def mean_logits(header: Array, q: Array, block: int) -> Vec:
+    a = b = c = d = zeros()
+    for at in range(0, q.shape[1], LANES):
+        mean = from_half(load(header, at))
+        a = multiply_add(load(q, (block, at)), mean, a)
+        b = multiply_add(load(q, (block + 1, at)), mean, b)
+        c = multiply_add(load(q, (block + 2, at)), mean, c)
+        d = multiply_add(load(q, (block + 3, at)), mean, d)
+    return quad_totals(a, b, c, d)
 
 
 @inline
 def _quantise(header: Array, q: Array, block: int, levels: Array, line: Array) -> None:
-    """Rounds q * deviation to int8 levels. A logit is then line[0] * (levels . codes) + line[1]."""
-    a = _quantise_head(header, q, block, 0, levels, line)
-    b = _quantise_head(header, q, block, 1, levels, line)
-    c = _quantise_head(header, q, block, 2, levels, line)
-    d = _quantise_head(header, q, block, 3, levels, line)
-    store(line, (1, 0), four_totals(a, b, c, d))
-
-
-@inline
-def _quantise_head(
-    header: Array, q: Array, block: int, member: int, levels: Array, line: Array
-) -> Vec:
-    width, per_unit = q.shape[1], broadcast(line, (2, 4 * member))
-    centre = level_sum = zeros()
+    """Rounds q * deviation to int8 levels, and moves the offset from codes of 1.5 to codes of 0."""
+    width, sums = q.shape[1], view(splat(0, np.int32), np.int16)
     for at in range(0, width, LANES):
-        query = load(q, (block + member, at))
-        slope = query * from_half(load(header, width + at))
-        level_sum = level_sum + store_levels(levels, member, at, slope * per_unit)
-        centre = multiply_add(query, from_half(load(header, at)), centre)
-    return multiply_add(level_sum, broadcast(line, (0, 4 * member)) * -1.5, centre)
+        deviation = from_half(load(header, width + at))
+        packed = pack_levels(
+            load(q, (block, at)) * deviation * broadcast(line, _PER_UNIT),
+            load(q, (block + 1, at)) * deviation * broadcast(line, _PER_UNIT + 1),
+            load(q, (block + 2, at)) * deviation * broadcast(line, _PER_UNIT + 2),
+            load(q, (block + 3, at)) * deviation * broadcast(line, _PER_UNIT + 3),
+        )
+        store(levels, at, packed)
+        sums = sums + multiply_pairs(splat(0x01010101, np.int32), packed)
+    middle = convert(add_quads(add_pairs(sums)), np.float32) * -1.5
+    store(line, _OFFSET, multiply_add(middle, load_quad(line, _UNIT), load_quad(line, _OFFSET)))
 
 
 @inline
-def _logits(
+def _multiply(
     codes: int, ahead: int, quads: Array, levels: Array, softcap: float, line: Array, out: Array
 ) -> None:
-    """Fills out[HEAD_BLOCK, GROUP], and line[2] with each head's largest."""
+    """Fills out[:HEAD_BLOCK] with levels . codes, and finds the peak. The other rows are spare."""
     for first in range(0, len(quads), MAX_QUADS):
-        sums = code_sums(codes, ahead, quads, first, min(first + MAX_QUADS, len(quads)), levels)
-        _accumulate(out, 0, sums[0], line, first)
-        _accumulate(out, 1, sums[1], line, first)
-        _accumulate(out, 2, sums[2], line, first)
-        _accumulate(out, 3, sums[3], line, first)
-    for member in range(HEAD_BLOCK if softcap else 0):
-        cap_all(out[member], softcap)
-    store(line, (2, 0), best_of((_cells(out, 0), _cells(out, 1), _cells(out, 2), _cells(out, 3))))
+        some, into = quads[first : first + MAX_QUADS], out[HEAD_BLOCK if first else 0 :]
+        code_sums(codes, ahead, some, levels[first * HEAD_BLOCK :], into)
+        for member in range(HEAD_BLOCK if first else 0):
+            for at in range(0, GROUP, LANES):
+                store(out, (member, at), load(out, (member, at)) + load(into, (member, at)))
+    best = best_of(out)
+    peak = multiply_add(best, load_quad(line, _UNIT), load_quad(line, _OFFSET))
+    store(line, _BEST, best)
+    store(line, _PEAK, capped(peak, softcap))
 
 
 @inline
-def _accumulate(logits: Array, member: int, sums: Four, line: Array, first: int) -> None:
-    unit, offset = broadcast(line, (0, 4 * member)), broadcast(line, (1, 4 * member))
-    a, b, c, d = _cells(logits, member) if first else (offset, offset, offset, offset)
-    store(logits, (member, 0), multiply_add(sums[0], unit, a))
-    store(logits, (member, LANES), multiply_add(sums[1], unit, b))
-    store(logits, (member, 2 * LANES), multiply_add(sums[2], unit, c))
-    store(logits, (member, 3 * LANES), multiply_add(sums[3], unit, d))
-
-
-@inline
-def _cells(values: Array, member: int) -> Four:
-    a, b = load(values, (member, 0)), load(values, (member, LANES))
-    return a, b, load(values, (member, 2 * LANES)), load(values, (member, 3 * LANES))
-
-
-@inline
-def cap_all(logits: Array, softcap: float) -> None:
-    for at in range(0, len(logits), LANES):
-        store(logits, at, capped(load(logits, at), softcap))
-
-
-@inline
-def _exponentiate(logits: Array, line: Array) -> None:
+def _exponentiate(cells: Array, line: Array, softcap: float) -> None:
+    """Leaves each cell's mass over the peak's."""
     for member in range(HEAD_BLOCK):
-        peak = broadcast(line, (2, 4 * member))
-        a, b, c, d = _cells(logits, member)
-        store(logits, (member, 0), exp2(a - peak))
-        store(logits, (member, LANES), exp2(b - peak))
-        store(logits, (member, 2 * LANES), exp2(c - peak))
-        store(logits, (member, 3 * LANES), exp2(d - peak))
+        unit, offset = broadcast(line, _UNIT + member), broadcast(line, _OFFSET + member)
+        for at in range(0, GROUP, LANES):
+            logits = capped(multiply_add(load(cells, (member, at)), unit, offset), softcap)
+            store(cells, (member, at), exp2(logits - broadcast(line, _PEAK + member)))
 
 
 @inline
-def _sum_pages(
-    layout: Layout, masses: Array, line: Array, scores: Array, members: int, start: int
-) -> None:
-    """Fills one group's scores, from column `start` on. A cell's mass is masses * 2^line[2]."""
-    if layout.page == LANES:  # four pages of four heads make one vector
-        left = _neighbour_sums(_quarter_sums(masses, 0), _quarter_sums(masses, 1))
-        right = _neighbour_sums(_quarter_sums(masses, 2), _quarter_sums(masses, 3))
-        store(line, (0, 0), load(line, (2, 0)) + log2(_neighbour_sums(left, right)))
-        target = np.int64(scores.ctypes.data) + 4 * start
-        for member in range(members):
-            copy_quad(np.int64(line.ctypes.data) + 16 * member, target + member * scores.strides[0])
-        return
-    for member in range(members):
-        a, b, c, d = _cells(masses, member)
+def _add_pages(layout: Layout, masses: Array) -> None:
+    """Leaves the pages' masses in row 0, head after head."""
+    for member in range(HEAD_BLOCK):
+        a, b, c, d = cells_of_head(masses, member)
+        if layout.page == LANES:
+            store(masses, (0, 4 * member), quad_totals(a, b, c, d))
+            continue
         sums, cells = _neighbour_sums(_neighbour_sums(a, b), _neighbour_sums(c, d)), 4
         while cells < layout.page:
             sums, cells = _neighbour_sums(sums, sums), 2 * cells
-        store(line, (0, 0), broadcast(line, (2, 4 * member)) + log2(sums))
-        for page in range(layout.group_pages):
-            scores[member, start + page] = line[0, page]
+        store(masses, (0, layout.group_pages * member), sums)
 
 
 @inline
-def _quarter_sums(masses: Array, member: int) -> Vec:
-    """Four partial sums for each page of 16."""
-    a, b, c, d = _cells(masses, member)
-    return _neighbour_sums(add(*halves(a, b, 8)), add(*halves(c, d, 8)))
+def _add_roughly(cells: Array, line: Array) -> None:
+    """Both steps at once, for pages of LANES cells."""
+    for member in range(HEAD_BLOCK):
+        slope, best = broadcast(line, _UNIT + member) * 2.0**23, broadcast(line, _BEST + member)
+        a, b, c, d = cells_of_head(cells, member)
+        a, b = _rough_exp2(a - best, slope), _rough_exp2(b - best, slope)
+        c, d = _rough_exp2(c - best, slope), _rough_exp2(d - best, slope)
+        store(cells, (0, 4 * member), quad_totals(a, b, c, d))
+
+
+@inline
+def _rough_exp2(x: Vec, slope: Vec) -> Vec:
+    """A float's bits are nearly a linear function of its logarithm. No result is subnormal, since
+    some processors add those slowly."""
+    bits = larger(multiply_add(x, slope, _ONE_AS_BITS), 2.0**23)
+    return view(convert(bits, np.int32), np.float32)
+
+
+@inline
+def _write_scores(
+    layout: Layout, masses: Array, line: Array, scores: Array, members: int, start: int
+) -> None:
+    """Fills one group's scores, from column `start` on."""
+    pages = layout.group_pages
+    for at in range(0, pages * HEAD_BLOCK, LANES):
+        store(masses, (0, at), log2(load(masses, (0, at))))
+    for member in range(members):
+        peak = item(line, _PEAK + member)
+        for page in range(0, pages & -4, 4):
+            store(
+                scores, (member, start + page), load_quad(masses, (0, pages * member + page)) + peak
+            )
+        for page in range(pages & -4, pages):
+            scores[member, start + page] = masses[0, pages * member + page] + peak
 
 
 @inline

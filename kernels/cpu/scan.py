@@ -20,7 +20,7 @@ from .cells import (
 from .code_sums import STRETCH
 from .compile import helper, threaded_kernel
 from .half import from_half
-from .page_masses import cap_all, weigh_pages
+from .page_masses import weigh_pages
 from .shortlist import Estimates, estimates_of, listed_groups, shortlist
 from .simd import (
     LANES,
@@ -29,9 +29,10 @@ from .simd import (
     load,
     memory,
     prefetch,
+    store,
     total,
 )
-from .vector_math import Array, aligned_zeros, zeros
+from .vector_math import Array, aligned_zeros, capped, zeros
 from .window_mass import weigh_window
 
 
@@ -41,7 +42,7 @@ def scan(buffers: StoreBuffers, query: Query, selection: Selection) -> None:
         return
     if selection.estimate.shortlist.shape[3]:
         shortlist(buffers, query, selection)
-    sizes = rule.budget, rule.shortlist
+    sizes = rule.budget, rule.shortlist, rule.sample
     _scan(buffers.layout, cells_of(buffers, selection.step), *queries_of(query), *sizes, estimates)
 
 
@@ -55,11 +56,12 @@ def _scan(
     softcap: float,
     budget: int,
     shortest: int,
+    rough: bool,
     out: Estimates,
 ) -> None:
     for thread in prange(threads):
         share = np.int64(thread), threads
-        _scan_share(share, layout, cells, q, scale, softcap, budget, shortest, out)
+        _scan_share(share, layout, cells, q, scale, softcap, budget, shortest, rough, out)
 
 
 @helper
@@ -72,6 +74,7 @@ def _scan_share(
     softcap: float,
     budget: int,
     shortest: int,
+    rough: bool,
     out: Estimates,
 ) -> None:
     """Threads split each query's groups, so they are all busy whatever the number of heads."""
@@ -99,7 +102,7 @@ def _scan_share(
         if layout.sketch == MINMAX:
             _bound(layout, groups[: end - start], sketches, queries, softcap, scores)
         else:
-            weigh_pages(layout, groups[: end - start], sketches, queries, softcap, scores)
+            weigh_pages(layout, groups[: end - start], sketches, queries, softcap, rough, scores)
 
 
 @helper
@@ -121,7 +124,6 @@ def _bound(
                     high = from_half(load(box, (2 * page + 1) * width + at))
                     bound = bound + larger(low * query, high * query)
                 bounds[page] = total(bound)
-            if softcap:
-                cap_all(bounds, softcap)
+            store(bounds, 0, capped(load(bounds, 0), softcap))
             for page in range(pages):
                 scores[member, groups[index] * pages + page] = bounds[page]

@@ -22,21 +22,25 @@ from .cells import (
     row_of,
     sealed_groups,
 )
-from .code_sums import STRETCH, best_of, code_sums, store_levels
+from .code_sums import STRETCH, best_of, code_sums
 from .compile import helper, inline, threaded_kernel
 from .half import from_half
-from .lanes import four_totals, square_root
+from .page_masses import mean_logits
+from .quads import pack_levels, quad_totals
 from .ranking import as_rank, softmax_mass, take_top
 from .simd import (
     LANES,
     Vec,
+    item,
     keep_loops_rolled,
     larger,
     load,
     memory,
     multiply_add,
     prefetch,
+    rounded,
     splat,
+    square_root,
     store,
     total,
 )
@@ -57,9 +61,9 @@ class _Probe(NamedTuple):
 
     q: Array  # [heads, width]
     quads: Array  # those that it reads, ascending
-    levels: Array  # int32 [heads, quads]: four int8 that follow q * the typical deviation
-    middles: Array  # [4 * heads]: the sum that codes of 1.5 would give, four times for each head
-    per_length: Array  # [4 * heads]: 1 / the length of its levels, likewise
+    levels: Array  # int32 [blocks, quads * HEAD_BLOCK]: int8 that follow q * the typical deviation
+    middles: Array  # [blocks, LANES]: the sum that codes of 1.5 would give; the heads take turns
+    per_length: Array  # likewise: 1 / the length of a head's levels
 
 
 estimates_of = arrays_of(Estimates)
@@ -109,7 +113,8 @@ def _estimate_share(
     thread, threads = share
     batch, heads, tokens, members, _ = scores.shape
     queries = aligned_zeros((heads, -(-members // HEAD_BLOCK) * HEAD_BLOCK, layout.width))
-    lines, sketches = aligned_zeros((STRETCH, 3, LANES)), np.empty(2 * STRETCH, np.int64)
+    lines, sums = aligned_zeros((3, STRETCH * HEAD_BLOCK)), aligned_zeros((HEAD_BLOCK, GROUP))
+    sketches = np.empty(2 * STRETCH, np.int64)
     for entry, token in np.ndindex(batch, tokens):
         row, count = row_of(cells, entry), query_cells(cells, entry, token)
         groups, probes = sealed_groups(count), []
@@ -128,7 +133,7 @@ def _estimate_share(
                     digest = digest_address(layout, cells.table, row, head, group)
                     sketches[at] = digest + layout.sketch_at
                 out = scores[entry, head, token]
-                _estimate(sketches, probes[head], softcap, lines, out, first, end)
+                _estimate(sketches, probes[head], softcap, lines, sums, out, first, end)
 
 
 @helper
@@ -153,72 +158,84 @@ def _make_probe(
         ranks[at // 4] = as_rank(spreads[at] + spreads[at + 1] + spreads[at + 2] + spreads[at + 3])
     take_top(ranks, count, 30, quads)
 
-    levels, slopes = np.empty((len(q), count), np.int32), np.empty(4 * count, np.float32)
-    middles, per_length = np.empty(4 * len(q), np.float32), np.empty(4 * len(q), np.float32)
-    for member in range(len(q)):
+    slopes, blocks = np.empty((len(q), 4 * count), np.float32), len(q) // HEAD_BLOCK
+    middles, per_length = np.empty((2, blocks, LANES), np.float32)
+    for member, own in enumerate(slopes):
         peak = np.float32(1e-30)
         for at in range(4 * count):
             channel = 4 * quads[at >> 2] + (at & 3)
-            slopes[at] = q[member, channel] * np.sqrt(variances[channel])
-            peak = max(peak, abs(slopes[at]))
+            own[at] = q[member, channel] * np.sqrt(variances[channel])
+            peak = max(peak, abs(own[at]))
         sums = squares = zeros()
         for at in range(0, 4 * count, LANES):
-            level = store_levels(levels, member, at, load(slopes, at) * (127 / peak))
+            level = rounded(load(own, at) * (127 / peak))
+            store(own, at, level)
             sums, squares = sums + level, squares + level * level
-        for at in range(4 * member, 4 * member + 4):
-            middles[at], per_length[at] = 1.5 * total(sums), 1 / np.sqrt(max(total(squares), 1))
+        for lane in range(member & 3, LANES, HEAD_BLOCK):
+            middles[member >> 2, lane] = 1.5 * total(sums)
+            per_length[member >> 2, lane] = 1 / np.sqrt(max(total(squares), 1))
+    levels = np.empty((blocks, count * HEAD_BLOCK), np.int32)
+    for block in range(blocks):
+        four = slopes[block * HEAD_BLOCK :]
+        for at in range(0, 4 * count, LANES):
+            a, b = load(four, (0, at)), load(four, (1, at))
+            store(levels, (block, at), pack_levels(a, b, load(four, (2, at)), load(four, (3, at))))
     return _Probe(q, quads, levels, middles, per_length)
 
 
 @inline
 def _estimate(
-    sketches: Array, probe: _Probe, softcap: float, lines: Array, out: Array, first: int, end: int
+    sketches: Array,
+    probe: _Probe,
+    softcap: float,
+    lines: Array,
+    sums: Array,
+    out: Array,
+    first: int,
+    end: int,
 ) -> None:
     """Fills a stretch of out[:, first:end]. `sketches` has its addresses, and the next one's."""
     q, quads, codes_at = probe.q, probe.quads, 4 * probe.q.shape[1]
-    for block in range(0, len(out), HEAD_BLOCK):
-        levels = probe.levels[block:]
+    for block, levels in enumerate(probe.levels):
+        head = block * HEAD_BLOCK
         for slot in range(STRETCH):
-            sketch, ahead = sketches[slot], sketches[slot + STRETCH]
-            centre, variance = _moments(memory(sketch, np.uint16), ahead, q, block)
-            sums = code_sums(sketch + codes_at, ahead + codes_at, quads, 0, len(quads), levels)
-            store(lines, (slot, 0, 0), centre)
-            store(lines, (slot, 1, 0), variance)
-            store(lines, (slot, 2, 0), best_of(sums))
-        middle, per_length = load(probe.middles, 4 * block), load(probe.per_length, 4 * block)
-        for slot in range(STRETCH):
-            centre, deviation = load(lines, (slot, 0, 0)), square_root(load(lines, (slot, 1, 0)))
-            standing = larger(load(lines, (slot, 2, 0)) - middle, 0) * per_length
+            header, ahead = memory(sketches[slot], np.uint16), sketches[slot + STRETCH]
+            store(lines, (0, 4 * slot), mean_logits(header, q, head))
+            store(lines, (1, 4 * slot), _variances(header, ahead, q, head))
+            code_sums(sketches[slot] + codes_at, ahead + codes_at, quads, levels, sums)
+            store(lines, (2, 4 * slot), best_of(sums))
+        middle, per_length = load(probe.middles, (block, 0)), load(probe.per_length, (block, 0))
+        for at in range(0, STRETCH * HEAD_BLOCK, LANES):
+            centre, deviation = load(lines, (0, at)), square_root(load(lines, (1, at)))
+            standing = larger(load(lines, (2, at)) - middle, 0) * per_length
             best = capped(multiply_add(standing, deviation, centre), softcap)
-            store(lines, (slot, 1, 0), exp2(capped(centre, softcap) - best))
-            store(lines, (slot, 2, 0), best)
-        for slot in range(STRETCH):
-            mass = multiply_add(load(lines, (slot, 1, 0)), GROUP - BEST_CELLS, BEST_CELLS)
-            store(lines, (slot, 0, 0), load(lines, (slot, 2, 0)) + log2(mass))
-        for member in range(block, min(block + HEAD_BLOCK, len(out))):
-            scores = out[member, first:]
+            mass = multiply_add(
+                exp2(capped(centre, softcap) - best), GROUP - BEST_CELLS, BEST_CELLS
+            )
+            store(lines, (0, at), best + log2(mass))
+        for lane in range(min(HEAD_BLOCK, len(out) - head)):
+            scores = out[head + lane, first:]
             for slot in range(min(STRETCH, end - first)):
-                scores[slot] = lines[slot, 0, np.uint64(4 * (member - block))]
+                scores[slot] = item(lines, (0, 4 * slot + lane))
 
 
 @inline
-def _moments(header: Array, ahead: int, q: Array, block: int) -> tuple[Vec, Vec]:
-    """The mean and variance of a group's logits for a block of heads, each head in four lanes."""
-    a = b = c = d = (zeros(), zeros())
+def _variances(header: Array, ahead: int, q: Array, head: int) -> Vec:
+    """Those of a group's logits, for a block of heads."""
+    a = b = c = d = zeros()
     for at in range(0, q.shape[1], LANES):
         prefetch(ahead + 4 * at)
-        mean, deviation = from_half(load(header, at)), from_half(load(header, q.shape[1] + at))
-        a = _add_moments(a, load(q, (block, at)), mean, deviation)
-        b = _add_moments(b, load(q, (block + 1, at)), mean, deviation)
-        c = _add_moments(c, load(q, (block + 2, at)), mean, deviation)
-        d = _add_moments(d, load(q, (block + 3, at)), mean, deviation)
-    return four_totals(a[0], b[0], c[0], d[0]), four_totals(a[1], b[1], c[1], d[1])
+        deviation = from_half(load(header, q.shape[1] + at))
+        a = _add_square(a, load(q, (head, at)) * deviation)
+        b = _add_square(b, load(q, (head + 1, at)) * deviation)
+        c = _add_square(c, load(q, (head + 2, at)) * deviation)
+        d = _add_square(d, load(q, (head + 3, at)) * deviation)
+    return quad_totals(a, b, c, d)
 
 
 @inline
-def _add_moments(sums: tuple[Vec, Vec], q: Vec, mean: Vec, deviation: Vec) -> tuple[Vec, Vec]:
-    slope = q * deviation
-    return multiply_add(q, mean, sums[0]), multiply_add(slope, slope, sums[1])
+def _add_square(sums: Vec, slope: Vec) -> Vec:
+    return multiply_add(slope, slope, sums)
 
 
 @helper

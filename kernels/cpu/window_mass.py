@@ -7,8 +7,9 @@ from .cells import HEAD_BLOCK, Cells, sealed_groups, window_address, window_cell
 from .codec import decode_raw
 from .compile import helper
 from .dot import key_logits
-from .simd import LANES, larger, largest, load, splat, store, total
-from .vector_math import LOWEST, Array, aligned_zeros, capped, exp2, first_lanes, zeros
+from .quads import add_quads
+from .simd import LANES, halves, larger, load, splat, store
+from .vector_math import LOWEST, Array, aligned_zeros, capped, exp2, first_lanes, log2, zeros
 
 
 @helper
@@ -17,7 +18,7 @@ def weigh_window(
 ) -> None:
     """out[:, -1] gets log2 of the mass, for a query that sees `count` cells."""
     keys = aligned_zeros((LANES, q.shape[1]))
-    logits = np.zeros((len(q), WINDOW), np.float32)
+    logits = np.empty((len(q) // HEAD_BLOCK, WINDOW * HEAD_BLOCK), np.float32)
     groups = sealed_groups(count)
     size = count - groups * GROUP
     for first in range(0, size, LANES):
@@ -25,14 +26,18 @@ def weigh_window(
         for i in range(tile):
             address = window_address(cells, row, head, 0, window_cell(first + i, groups))
             decode_raw(cells.window_codec, address, keys, i)
-        for block in range(0, len(q), HEAD_BLOCK):
-            key_logits(q, block, keys, tile, logits, first)
-    for member in range(len(out)):
-        top, mass = splat(LOWEST, np.float32), zeros()
-        for at in range(0, size, LANES):
-            part = first_lanes(capped(load(logits, (member, at)), softcap), size - at)
-            store(logits, (member, at), part)
-            top = larger(part, top)
-        for at in range(0, size, LANES):
-            mass = mass + exp2(load(logits, (member, at)) - largest(top))
-        out[member, -1] = largest(top) + np.log2(total(mass))
+        for block, own in enumerate(logits):
+            key_logits(q, block * HEAD_BLOCK, keys, None, tile, 0, own[first * HEAD_BLOCK :])
+    for block, own in enumerate(logits):  # in each vector, the block's heads take turns
+        top, mass, lanes = splat(LOWEST, np.float32), zeros(), size * HEAD_BLOCK
+        for at in range(0, lanes, LANES):
+            store(own, at, first_lanes(capped(load(own, at), softcap), lanes - at))
+            top = larger(load(own, at), top)
+        top = larger(*halves(top, top, 8))
+        top = larger(*halves(top, top, 4))
+        for at in range(0, lanes, LANES):
+            mass = mass + exp2(load(own, at) - top)
+        store(own, 0, top)
+        store(own, LANES, log2(add_quads(mass)))
+        for lane in range(min(HEAD_BLOCK, len(out) - block * HEAD_BLOCK)):
+            out[block * HEAD_BLOCK + lane, -1] = own[lane] + own[LANES + lane]

@@ -56,19 +56,25 @@ TILES = """
 import numba
 import numpy as np
 from kvstream_torch.kernels.cpu.dot import add_values, key_logits
+from kvstream_torch.kernels.cpu.quads import pack_levels
+from kvstream_torch.kernels.cpu.simd import load, store
 
 @numba.njit
-def products(q, codes, scales, logits, sums):
-    key_logits(q, 0, codes, 13, logits, 0, scales)
-    add_values(logits, 0, codes, 13, scales[:4, 0].copy(), sums, scales)
+def products(q, codes, scales, logits, sums, levels):
+    key_logits(q, 0, codes, scales, 13, 0, logits)
+    add_values(logits, 0, codes, scales, 13, 0, scales[:4, 0].copy(), sums)
+    a, b, c, d = load(q, (0, 0)), load(q, (1, 0)), load(q, (2, 0)), load(q, (3, 0))
+    store(levels, 0, pack_levels(a * -127, b * -127, c * -127, d * -127))
 
 rng = np.random.default_rng(0)
 q, scales = rng.random((4, 80), np.float32), rng.random((16, 2), np.float32)
-codes = rng.integers(0, 128, (16, 80), np.int8)
-products(q, codes, scales, logits := np.ones((4, 16), np.float32), sums := q.copy())
+codes, levels = rng.integers(0, 128, (16, 80), np.int8), np.zeros(16, np.int32)
+products(q, codes, scales, logits := np.ones(128, np.float32), sums := q.copy(), levels)
 rows = codes * scales.repeat(64, 1)[:, :80] * (np.arange(16) < 13)[:, None]
-assert np.allclose(logits, q @ rows.T)
-assert np.allclose(sums, q * scales[:4, :1] + logits @ rows)
+assert np.allclose(logits[:64].reshape(16, 4), rows @ q.T)
+assert np.allclose(sums, q * scales[:4, :1] + q @ rows.T @ rows)
+quads = np.rint(q[:, :16] * -127).reshape(4, 4, 4).swapaxes(0, 1)
+assert (levels.view(np.int8) == quads.ravel()).all()
 """
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")

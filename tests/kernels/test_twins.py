@@ -98,7 +98,7 @@ def check_scan_mark_and_select(ours, theirs):
             pages = sealed_groups(LENGTH - DRAFT + token + 1) * layer.store.layout.group_pages
             columns = [*range(pages), -1]
             scores = (x.estimate.scores.cpu()[:, :, token][..., columns] for x in (a, b))
-            torch.testing.assert_close(*scores, atol=0.02, rtol=1e-3)
+            torch.testing.assert_close(*scores, atol=0.06 if b.rule.sample else 0.02, rtol=1e-3)
         b.estimate.scores.copy_(a.estimate.scores)  # so that select sees no difference in rounding
         b.past.history.zero_()
         b.past.coverage.zero_()
