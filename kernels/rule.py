@@ -23,6 +23,10 @@ SPAN = 2048  # pages or groups that one program grades
 # with chance weight / cut. It then counts cut / weight times, for its like that were left out.
 # Stickiness changes those chances, so decoding uses another level in place of the cut: the one to
 # which the chosen light pages must be raised for all the chosen to weigh as much as every page.
+#
+# The sketch's two bits put a key that stands out too low, so such a page is not left to chance:
+# above STANDOUT times an even share, its weight is emphasised in proportion, for rank and count.
+STANDOUT = 8.0
 DRAWS = 2**16  # the values that a draw can take
 PAGE_STEP, HEAD_STEP = 40503, 27146  # the fractions of the golden ratio and of sqrt(2), in DRAWS
 MAX_FACTOR = 1024.0  # the most times that a page counts
@@ -64,6 +68,11 @@ def draw(page: Any, head: Any) -> Any:
     """A page's fixed number in (0, 1], for ints or tensors of them. It is exact in float32, and
     an int32 may overflow on the way. Any run of pages has its draws evenly spread."""
     return ((((page + 1) * PAGE_STEP + head * HEAD_STEP) & (DRAWS - 1)) + 1) * (1 / DRAWS)
+
+
+def emphasis_rate(pages: int, members: int) -> float:
+    """A page's emphasis is max(1, weight * this). The weights of `members` heads are summed."""
+    return pages / (members * STANDOUT)
 
 
 def most_pages(budget: int, cells: int, groups: int, page: int) -> int:

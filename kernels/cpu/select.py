@@ -23,6 +23,7 @@ from .simd import LANES, at_least, larger, load, smaller, splat, store, total, v
 from .vector_math import Array, first_lanes, log2, zeros
 
 draw, most_pages, share_floor = map(inline, (rules.draw, rules.most_pages, rules.share_floor))
+emphasis_rate = inline(rules.emphasis_rate)
 
 
 class _Arrays(NamedTuple):
@@ -87,8 +88,9 @@ def _select_pool(
         boosts = arrays.boosts[entry, head, token]
         if 0 < rule.budget < count:
             softmax_mass(arrays.scores[entry, head, token], pages, weights)
+            rate = np.float32(emphasis_rate(pages, members))
             if rule.sample:
-                _divide_by_draws(weights, head, drawn[:pages])
+                _divide_by_draws(weights, rate, head, drawn[:pages])
             _rank(drawn, history, (count - 1) % HISTORY, rule.stickiness, ranks[:pages])
             most = most_pages(rule.budget, count, sealed_groups(count), layout.page)
             floor = as_rank(members * share_floor(rule.floor, pages))
@@ -99,7 +101,7 @@ def _select_pool(
             for page in chosen[:taken]:
                 left_out -= weights[page]
             if rule.sample:
-                _boost(weights, chosen[:taken], max(left_out, 0.0), cut, boosts)
+                _boost(weights, rate, chosen[:taken], max(left_out, 0.0), cut, boosts)
             else:
                 fill(boosts[:taken], 0)
         else:
@@ -126,29 +128,32 @@ def _select_pool(
 
 
 @helper
-def _divide_by_draws(weights: Array, head: int, drawn: Array) -> None:
+def _divide_by_draws(weights: Array, rate: float, head: int, drawn: Array) -> None:
     for page in range(len(drawn)):
-        drawn[page] = weights[page] / np.float32(draw(page, head))
+        emphasis = max(weights[page] * rate, np.float32(1))
+        drawn[page] = weights[page] * emphasis / np.float32(draw(page, head))
 
 
 @helper
-def _boost(weights: Array, chosen: Array, left_out: float, cut: float, boosts: Array) -> None:
+def _boost(
+    weights: Array, rate: float, chosen: Array, left_out: float, cut: float, boosts: Array
+) -> None:
     """Raises the light pages to one level, at which they make up for the weight left out."""
     own = np.full(len(chosen) + LANES, np.inf, np.float32)  # the padding is never light
     for index in range(len(chosen)):
         own[index] = weights[chosen[index]]
     level = splat(cut, np.float32)
     for _ in range(LEVEL_STEPS):
-        sums = counts = zeros()
+        sums = shares = zeros()
         for at in range(0, len(chosen), LANES):
-            light = at_least(level, load(own, at))
-            sums, counts = (
-                sums + where(light, load(own, at), 0),
-                counts + where(light, zeros() + 1, 0),
-            )
-        level = splat((left_out + total(sums)) / max(total(counts), 1), np.float32)
+            weight = load(own, at)
+            emphasis = larger(weight * rate, 1)
+            light = at_least(level, weight * emphasis)
+            sums = sums + where(light, weight, 0)
+            shares = shares + where(light, (zeros() + 1) / emphasis, 0)
+        level = splat((left_out + total(sums)) / (total(shares) or 1), np.float32)
     for at in range(0, len(chosen), LANES):
-        factors = level / larger(load(own, at), 1e-30)
+        factors = level / larger(load(own, at) * larger(load(own, at) * rate, 1), 1e-30)
         store(own, at, log2(smaller(larger(factors, 1), MAX_FACTOR)))
     for index in range(len(chosen)):
         boosts[index] = own[index]

@@ -3,7 +3,7 @@ from torch import Tensor
 
 from ..buffers import Selection, StoreBuffers
 from ..layout import COVERAGE_UNIT, FIRST, HISTORY, sealed_groups
-from ..rule import LEVEL_STEPS, MAX_FACTOR, draw, most_pages, share_floor
+from ..rule import LEVEL_STEPS, MAX_FACTOR, draw, emphasis_rate, most_pages, share_floor
 from .cells import cells_after, real_queries
 
 
@@ -31,7 +31,8 @@ def select(store: StoreBuffers, selection: Selection) -> None:
                 torch.arange(pages).to(history),
                 torch.arange(len(weights)).to(history)[:, None],
             )
-            drawn = weights / draw(*numbers) if rule.sample else weights
+            emphasis = (weights * emphasis_rate(pages, scores.shape[1])).clamp(min=1)
+            drawn = weights * emphasis / draw(*numbers) if rule.sample else weights
             ranks = torch.where(was_chosen, drawn * rule.stickiness, drawn)
             floor = scores.shape[1] * share_floor(rule.floor, pages)
             most = most_pages(rule.budget, cells, sealed_groups(cells), layout.page)
@@ -41,7 +42,7 @@ def select(store: StoreBuffers, selection: Selection) -> None:
             nearness = torch.where(chosen, 1, (drawn / cut).clamp(max=1))
             share = 1 - (weights * ~chosen).sum(-1) / scores.shape[1]
             if rule.sample:
-                boosts = _boosts(weights, chosen, cut)
+                boosts = _boosts(weights, emphasis, chosen, cut)
         bit = cells % HISTORY
         history ^= ((history >> bit & 1) ^ chosen.long()) << bit
         union[entry, :, :pages] |= chosen
@@ -72,15 +73,16 @@ def highest(ranks: Tensor, count: Tensor | int) -> Tensor:
     return ranks.argsort(descending=True, stable=True).argsort() < count
 
 
-def _boosts(weights: Tensor, chosen: Tensor, cut: Tensor) -> Tensor:
+def _boosts(weights: Tensor, emphasis: Tensor, chosen: Tensor, cut: Tensor) -> Tensor:
     """[H, pages]: log2 of what raises each page to the level at which the chosen ones, raised,
     make up for the weight that was left out."""
     left_out, level = (weights * ~chosen).sum(1, keepdim=True), cut
     for _ in range(LEVEL_STEPS):
-        light = chosen & (weights <= level)
+        light = chosen & (weights * emphasis <= level)
         shared = left_out + (weights * light).sum(1, keepdim=True)
-        level = shared / light.sum(1, keepdim=True).clamp(min=1)
-    return (level / weights.clamp(min=1e-30)).clamp(1, MAX_FACTOR).log2()
+        shares = (light / emphasis).sum(1, keepdim=True)
+        level = shared / shares.where(shares > 0, 1)
+    return (level / (weights * emphasis).clamp(min=1e-30)).clamp(1, MAX_FACTOR).log2()
 
 
 def _list(flags: Tensor, pages: Tensor, counts: Tensor) -> None:

@@ -24,7 +24,7 @@ from .common import (
 )
 from .launch import entry
 from .radix import push
-from .sample import drawn
+from .sample import drawn, emphasis_rate
 
 HISTORY, SPAN = tl.constexpr(layout.HISTORY), tl.constexpr(rule.SPAN)
 GRADES, GRADE_SHIFT = tl.constexpr(rule.GRADES), tl.constexpr(rule.GRADE_SHIFT)
@@ -192,7 +192,8 @@ def _grade(
             tl.debug_barrier()
             tl.store(history + item, bits & ~call_bits, owned)
             favour = tl.where((bits & history_bit(before)) != 0, stickiness, 1.0)
-            favoured = drawn(weight, item, (asked % HEADS).to(tl.int32), sample) * favour
+            rate = emphasis_rate(sealed * L.group_pages, MEMBERS, sample)
+            favoured = drawn(weight, item, (asked % HEADS).to(tl.int32), rate) * favour
         grade = _grade_of(favoured)
         tl.store(grades + item, grade, exists)
         tally += tl.histogram(grade, GRADES, mask=exists)

@@ -6,7 +6,7 @@ import triton.language as tl
 from .. import rule
 
 DRAWS, MAX_FACTOR = tl.constexpr(rule.DRAWS), tl.constexpr(rule.MAX_FACTOR)
-LEVEL_STEPS = tl.constexpr(rule.LEVEL_STEPS)
+LEVEL_STEPS, STANDOUT = tl.constexpr(rule.LEVEL_STEPS), tl.constexpr(rule.STANDOUT)
 PAGE_STEP, HEAD_STEP = tl.constexpr(rule.PAGE_STEP), tl.constexpr(rule.HEAD_STEP)
 
 
@@ -17,31 +17,45 @@ def draw(page: tl.tensor, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def drawn(weight: tl.tensor, page: tl.tensor, head: tl.tensor, sample: int) -> tl.tensor:
+def emphasis_rate(pages: tl.tensor, members: int, sample: int) -> tl.tensor:
+    """0 stands for no sample."""
+    return tl.where(sample != 0, pages.to(tl.float32) / members * (1 / STANDOUT), 0.0)
+
+
+@triton.jit
+def drawn(weight: tl.tensor, page: tl.tensor, head: tl.tensor, rate: tl.tensor) -> tl.tensor:
     """A page's rank before stickiness."""
-    return tl.where(sample != 0, weight / draw(page, head), weight)
+    return tl.where(rate > 0, weight * tl.maximum(weight * rate, 1.0) / draw(page, head), weight)
 
 
 @triton.jit
 def boost(
-    boosts: tl.tensor, count: tl.tensor, left_out: tl.tensor, cut: tl.tensor, BLOCK: tl.constexpr
+    boosts: tl.tensor,
+    count: tl.tensor,
+    rate: tl.tensor,
+    left_out: tl.tensor,
+    cut: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> None:
     """Replaces the chosen pages' weights by log2 of what raises them to one level, at which they
     make up for the weight left out."""
     level = cut
     for _ in range(LEVEL_STEPS):
-        start, shared, lights = 0, left_out, 0
+        start, shared, shares = 0, left_out, 0.0
         while start < count:
             index = start + tl.arange(0, BLOCK)
             weight = tl.load(boosts + index, index < count, float("inf"))
-            shared += tl.sum(tl.where(weight <= level, weight, 0.0))
-            lights += tl.sum((weight <= level).to(tl.int32))
+            emphasis = tl.maximum(weight * rate, 1.0)
+            light = weight * emphasis <= level
+            shared += tl.sum(tl.where(light, weight, 0.0))
+            shares += tl.sum(tl.where(light, 1 / emphasis, 0.0))
             start += BLOCK
-        level = shared / tl.maximum(lights, 1)
+        level = shared / tl.where(shares > 0, shares, 1.0)
     first = 0
     while first < count:
         at = first + tl.arange(0, BLOCK)
-        factor = level / tl.maximum(tl.load(boosts + at, at < count, 1.0), 1e-30)
+        own = tl.load(boosts + at, at < count, 1.0)
+        factor = level / tl.maximum(own * tl.maximum(own * rate, 1.0), 1e-30)
         tl.debug_barrier()
         tl.store(boosts + at, tl.log2(tl.minimum(tl.maximum(factor, 1.0), MAX_FACTOR)), at < count)
         first += BLOCK

@@ -9,7 +9,7 @@ from .common import query_cells, read_entry, sealed_groups, tuning
 from .launch import entry
 from .radix import among_lowest, kth_lowest, push
 from .rank import history_bit, most_pages, rank, weight_floor
-from .sample import boost, drawn
+from .sample import boost, drawn, emphasis_rate
 
 COVERAGE_UNIT = tl.constexpr(layout.COVERAGE_UNIT)
 TOP_RANK = tl.constexpr(2**31 - 1)  # flips a weight's bits, so that heavy pages rank lowest
@@ -101,9 +101,10 @@ def _select(
         bit, weighed = history_bit(cells), (cells > budget) & (budget > 0)
         listed, count = candidates + query * room, tl.load(chosen_counts + query)
         own = weights + query * (room + 1)
-        floor = weight_floor(threshold, sealed_groups(cells) * L.group_pages)
-        previous, sampled = history_bit(cells - 1), tl.where(weighed, sample, 0)
-        above = _rank(listed, count, own, history, previous, stickiness, sampled, floor, ranks)
+        pages, previous = sealed_groups(cells) * L.group_pages, history_bit(cells - 1)
+        floor = weight_floor(threshold, pages)
+        rate = emphasis_rate(pages, members, tl.where(weighed, sample, 0))
+        above = _rank(listed, count, own, history, previous, stickiness, rate, floor, ranks)
         tl.debug_barrier()
         cut, ties = tl.full((), TOP_RANK, tl.int32), count
         if weighed:
@@ -118,7 +119,7 @@ def _select(
                 tl.load(ranks + index, index < count, 0), index < count, cut, ties
             )
             weight, bits = tl.load(own + page, take, 0.0), tl.load(history + page, take, 0)
-            push(boosts + query * most_chosen, taken, tl.where(sampled != 0, weight, 0.0), take)
+            push(boosts + query * most_chosen, taken, tl.where(rate > 0, weight, 0.0), take)
             taken = push(chosen + query * most_chosen, taken, page, take)
             best = tl.maximum(tl.load(call_weights + page, take, 0.0), weight)
             left_out -= tl.sum(weight)
@@ -129,11 +130,18 @@ def _select(
         tl.debug_barrier()
         tl.store(chosen_counts + query, taken)
         cut_rank = tl.maximum((cut ^ TOP_RANK).to(tl.float32, bitcast=True), 1e-30)
-        if sampled != 0:
-            boost(boosts + query * most_chosen, taken, tl.maximum(left_out, 0.0), cut_rank, BLOCK)
+        if rate > 0:
+            boost(
+                boosts + query * most_chosen,
+                taken,
+                rate,
+                tl.maximum(left_out, 0.0),
+                cut_rank,
+                BLOCK,
+            )
         if nearness is not None:
             near = nearness + asked * room
-            _note_nearness(own, sampled, cut_rank, history, bit, token > 0, sealed, near)
+            _note_nearness(own, rate, cut_rank, history, bit, token > 0, sealed, near)
         share = 1 - tl.where(weighed, left_out, 0.0) / members
         covered += tl.where(cells > 0, share * COVERAGE_UNIT, 0.0).to(tl.int64)
         queries += (cells > 0).to(tl.int64)
@@ -163,7 +171,7 @@ def _rank(
     history: tl.tensor,
     previous: tl.tensor,
     stickiness: float,
-    sample: tl.tensor,
+    rate: tl.tensor,
     floor: tl.tensor,
     ranks: tl.tensor,
 ) -> tl.tensor:
@@ -173,7 +181,7 @@ def _rank(
         index = start + tl.arange(0, BLOCK)
         page = tl.load(listed + index, index < count, 0)
         sticks = (tl.load(history + page, index < count, 0) & previous) != 0
-        weight = drawn(tl.load(weights + page, index < count, -1.0), page, tl.program_id(0), sample)
+        weight = drawn(tl.load(weights + page, index < count, -1.0), page, tl.program_id(0), rate)
         weight *= tl.where(sticks, stickiness, 1.0)
         tl.store(ranks + index, weight.to(tl.int32, bitcast=True) ^ TOP_RANK, index < count)
         above += tl.sum((weight >= floor).to(tl.int32))
@@ -184,7 +192,7 @@ def _rank(
 @triton.jit
 def _note_nearness(
     weights: tl.tensor,
-    sample: tl.tensor,
+    rate: tl.tensor,
     cut_rank: tl.tensor,
     history: tl.tensor,
     bit: tl.tensor,
@@ -195,7 +203,7 @@ def _note_nearness(
     start = 0
     while start < sealed:
         page = start + tl.arange(0, BLOCK)
-        weight = drawn(tl.load(weights + page, page < sealed, 0.0), page, tl.program_id(0), sample)
+        weight = drawn(tl.load(weights + page, page < sealed, 0.0), page, tl.program_id(0), rate)
         near = tl.minimum(weight / cut_rank, 1.0)
         near = tl.where((tl.load(history + page, page < sealed, 0) & bit) != 0, 1.0, near)
         near = tl.maximum(tl.load(nearness + page, page < tl.where(follows, sealed, 0), 0.0), near)

@@ -98,7 +98,7 @@ def test_the_sample_keeps_the_balance_between_one_key_and_a_diffuse_tail(backend
 def test_under_the_sample_a_higher_threshold_takes_fewer_pages_down_to_the_minimum():
     qkv = random_qkv(16_100, heads=1, members=1, dim=64)
     pages = [pages_per_query(qkv, 16_090, budget=4096, threshold=t)[0] for t in (0, 0.003, 0.1)]
-    assert pages[0] == 250 and 128 < pages[1] < 240 and pages[2] == 128
+    assert pages[0] > 249 and 128 < pages[1] < 240 and pages[2] == 128
 
 
 @pytest.mark.parametrize("backend", FAST_BACKENDS)
@@ -172,3 +172,18 @@ def test_drafts_threads_and_capacity_change_no_bit_as_the_shortlist_begins(backe
         torch.set_num_threads(threads)
     full = decode(filled(qkv, 8300, scan="full", **options), qkv)
     assert same_bits(full[:, :, :35], alone[:, :, :35]) and not same_bits(full, alone)
+
+
+@pytest.mark.parametrize("dim", [64, 192])
+@pytest.mark.parametrize("softcap", [None, 5.0])
+def test_rounding_a_sampling_query_to_16_bits_adds_little_and_keeps_a_nan(dim, softcap):
+    q, _, _ = qkv = random_qkv(1001, heads=1, members=5, dim=dim)
+    q[:, 0] *= 4
+    ours, exact = (
+        decode(filled(qkv, 1000, budget=512, page=32, backend=backend), qkv, softcap=softcap)
+        for backend in ("cpu", "reference")
+    )
+    assert relative_error(ours, exact) < 1e-3
+    q[:, 4, :, 7] = torch.nan
+    out = decode(filled(qkv, 1000, budget=512), qkv, softcap=softcap)
+    assert out[:, 4].isnan().all() and out[:, :4].isfinite().all()
