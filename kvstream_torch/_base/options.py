@@ -53,7 +53,7 @@ class Options:
     prefill: str = _option("sparse", Affects.ATTENTION)
     threshold: float = _option(2e-4, Affects.ATTENTION)
     scan: str = _option("shortlist", Affects.DECODING)
-    tail: str = _option("drop", Affects.ATTENTION)
+    tail: str = _option("sample", Affects.ATTENTION)
 
     @classmethod
     def parse(cls, **given: Any) -> "Options":
