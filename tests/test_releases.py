@@ -1,4 +1,4 @@
-"""The options that the manual names give the results of earlier releases, which wrote the fixtures."""
+"""The options that the manual names give the results of the releases that wrote the fixtures."""
 
 import pytest
 import torch
