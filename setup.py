@@ -5,7 +5,15 @@ from setuptools import find_packages, setup
 KERNELS = ["kvstream_torch.kernels"] + [
     f"kvstream_torch.kernels.{backend}" for backend in ("cpu", "reference", "triton")
 ]
-SERVE = ["fastapi>=0.115", "uvicorn>=0.30"]
+SERVE = [
+    "fastapi>=0.115",
+    "llguidance>=1.9",
+    "packaging",
+    "prometheus-client>=0.20",
+    "pydantic>=2.12",
+    "transformers>=5.27",
+    "uvicorn>=0.30",
+]
 PEERS = ["accelerate", "openai", "peft", "torchao"]  # what the tests use beside the cache
 TOOLS = ["mypy", "pytest", "pytest-xdist", "ruff", "uv"]
 

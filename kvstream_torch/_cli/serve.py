@@ -4,9 +4,12 @@ import argparse
 import os
 import socket
 from dataclasses import asdict
+from importlib.metadata import version
 from importlib.util import find_spec
 from ipaddress import ip_address
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from packaging.version import Version
 
 from .._base.options import Options
 from .flags.common import cache_options
@@ -17,28 +20,29 @@ if TYPE_CHECKING:
     from .models import Checkpoint
 
 _SHORTEST_CONTEXT = 1024  # a machine that cannot hold this much is refused
+_ROWS = 8
+_MODULES = ("fastapi", "llguidance", "prometheus_client", "uvicorn")
+_TRANSFORMERS = "5.27"  # for its response parser
 
 
 def run(args: argparse.Namespace) -> None:
-    if missing := [name for name in ("fastapi", "uvicorn") if not find_spec(name)]:
-        raise ValueError(
-            f"serve needs {' and '.join(missing)}; run: pip install 'kvstream-torch[serve]', or "
-            "from a checkout pip install '.[serve]'"
-        )
+    _check_installed()
     options, reuse = Options.parse(**cache_options(args)), reuse_options(args)
     key = os.environ.get("KVSTREAM_API_KEY") if args.api_key is None else args.api_key
     if key is not None and not (key.isascii() and key.isprintable() and key.strip() == key != ""):
         raise ValueError("the API key must be printable ASCII, not empty and with no outer spaces")
     with _bind(args.host, args.port) as listener:  # first, since the port may be taken
-        from .._run.switch import enable
+        from .._run.runner import Runner
         from .._server.app import Server
         from .._server.guard import Access
+        from .._server.orders import Orders
         from .._server.worker import Worker
         from .models import Checkpoint
         from .resuming import check_reuse_dir
 
         checkpoint = Checkpoint(args.model, args.device, args.dtype)
         tokenizer, context = checkpoint.tokenizer(), _context(checkpoint, options, args)
+        rows = _rows(checkpoint, options, context, args)
         host, port = listener.getsockname()[:2]
         access = Access(key, args.allow_origin, loopback=ip_address(host).is_loopback)
         if not access.loopback and not key:
@@ -46,15 +50,31 @@ def run(args: argparse.Namespace) -> None:
         check_reuse_dir(args.reuse_dir)
         model = checkpoint.load()
         checkpoint.warm_up(options, context)
-        with enable(model, chunk=args.prefill_chunk, **reuse, **asdict(options)) as switch:
-            worker = Worker(model, tokenizer, switch, args.max_queue, note)
-            server = Server(worker, args.model, context, access)
-            url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-            listener.listen()
-            note(f"serving {args.model} at {url}, with a context of {context:,} tokens")
-            if args.json:
-                print_json({"url": url, "model": args.model, "context": context})
-            server.run([listener])
+        sizes = {"rows": rows, "context": context, "chunk": args.prefill_chunk}
+        runner = Runner.open(model, **sizes, **reuse, **asdict(options))
+        runner.warm_up()
+        if runner.why_turns and rows > 1:
+            note(f"note: requests take turns, and share no pass: {runner.why_turns}")
+        worker = Worker(runner, tokenizer, rows, args.max_queue, note)
+        names = list(dict.fromkeys([*args.alias, args.model]))
+        server = Server(worker, Orders(model, tokenizer, args.model, context), names, access)
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        listener.listen(server.config.backlog)
+        note(f"serving {args.model} at {url}, with a context of {context:,} tokens")
+        if args.json:
+            print_json({"url": url, "model": args.model, "context": context, "parallel": rows})
+        server.run([listener])
+
+
+def _check_installed() -> None:
+    missing = [name for name in _MODULES if not find_spec(name)]
+    if Version(version("transformers")).release < Version(_TRANSFORMERS).release:
+        missing.append(f"transformers {_TRANSFORMERS} or newer")
+    if missing:
+        raise ValueError(
+            f"serve needs {', '.join(missing)}; run: pip install 'kvstream-torch[serve]', or "
+            "from a checkout pip install '.[serve]'"
+        )
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -80,7 +100,8 @@ def _context(checkpoint: "Checkpoint", options: Options, args: argparse.Namespac
     if args.context:
         checkpoint.allow(args.context)
     least = args.context or min(_SHORTEST_CONTEXT, checkpoint.context)
-    longest = checkpoint.check_fits(options, least, chunk=args.prefill_chunk).longest_context
+    job: dict[str, Any] = {"chunk": args.prefill_chunk, "reuse": reuse_options(args)}
+    longest = checkpoint.check_fits(options, least, rows=args.parallel or 1, **job).longest_context
     context: int = args.context or min(longest, checkpoint.context)
     if not args.context and longest < checkpoint.context:
         note(f"note: memory limits the context to {longest:,} tokens; see kvstream plan")
@@ -88,3 +109,15 @@ def _context(checkpoint: "Checkpoint", options: Options, args: argparse.Namespac
     if needs.ram_limit and (spare := needs.ram_limit - needs.ram_bytes) < args.reuse_ram:
         note(f"note: a full context leaves {gib(spare)} GiB of RAM; lower --reuse-ram or --context")
     return context
+
+
+def _rows(
+    checkpoint: "Checkpoint", options: Options, context: int, args: argparse.Namespace
+) -> int:
+    """How many answers run at once. The context has been chosen to leave room for --parallel."""
+    if args.parallel:
+        return int(args.parallel)
+    needs = checkpoint.plan(options, context, args.prefill_chunk, _ROWS, reuse_options(args))
+    if (rows := max(needs.most_parallel, 1)) < _ROWS:
+        note(f"note: memory limits --parallel to {rows}; a lower --context leaves room for more")
+    return rows

@@ -35,7 +35,7 @@ class Sampling:
 
 class Constraint(Protocol):
     def allowed(self) -> Tensor:
-        """bool [vocabulary]: the tokens that may come next."""
+        """bool [the tokenizer's vocabulary]: the tokens that may come next."""
 
     def accept(self, token: int) -> None: ...
 
@@ -61,7 +61,9 @@ class Sampler:
             self._prepare(logits.device)
         scores = self._adjusted(logits.float())
         if self._constraint:
-            scores = scores.where(self._constraint.allowed().to(scores.device), -math.inf)
+            allowed = self._constraint.allowed().to(scores.device)
+            allowed = torch.nn.functional.pad(allowed, (0, len(scores) - len(allowed)))
+            scores = scores.where(allowed, -math.inf)
         if self._settings.temperature >= _GREEDY_BELOW:
             chances = self._narrowed(scores).softmax(0)
             # As torch.multinomial draws, whose check for NaN would end a GPU's whole process.

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from .protocol import ApiError
+from .errors import ApiError
 
 # An address, or a name that no DNS server decides on. A page can point its own name at us.
 _LOCAL_HOST = re.compile(r"([\d.]+|\[[\da-f:.]+\]|([\w-]+\.)*localhost\.?)(:\d+)?", re.IGNORECASE)
@@ -16,7 +16,7 @@ class Access(NamedTuple):
     origins: Sequence[str]  # the pages that may call
     loopback: bool
 
-    def check(self, headers: Mapping[str, str]) -> None:
+    def check(self, headers: Mapping[str, str], needs_key: bool = True) -> None:
         origin = headers.get("origin")
         if origin is not None and origin not in self.origins and "*" not in self.origins:
             raise ApiError(
@@ -27,7 +27,7 @@ class Access(NamedTuple):
         if self.key:
             scheme, _, key = headers.get("authorization", "").partition(" ")
             right = secrets.compare_digest(key.strip().encode(), self.key.encode())
-            if scheme.lower() != "bearer" or not right:
+            if needs_key and (scheme.lower() != "bearer" or not right):
                 message = "the API key is wrong or missing; send 'Authorization: Bearer KEY'"
                 raise ApiError(401, message, code="invalid_api_key")
         elif self.loopback and not _LOCAL_HOST.fullmatch(headers.get("host", "localhost")):

@@ -1,86 +1,99 @@
-"""A job's result in OpenAI's forms: one JSON object, or server-sent events."""
+"""A job's pieces in OpenAI's forms: one JSON object, or server-sent events."""
 
 import asyncio
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
+from . import logprobs
+from .choice import Piece
+from .errors import ApiError
 from .worker import Job
 
 _KEEP_ALIVE_SECONDS = 10  # a long prompt outlasts the read timeout of most clients
 
 
 class Reply:
-    def __init__(self, job: Job, model: str, chat: bool) -> None:
-        self.job, self.chat = job, chat
-        self.head = {
-            "id": f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(12)}",
-            "object": "chat.completion" if chat else "text_completion",
+    def __init__(self, job: Job, model: str) -> None:
+        self.job, self.chat = job, job.order.reader is not None
+        self.head: dict[str, Any] = {
+            "id": f"{'chatcmpl' if self.chat else 'cmpl'}-{secrets.token_hex(12)}",
+            "object": "chat.completion" if self.chat else "text_completion",
             "created": int(time.time()),
             "model": model,
         }
 
-    async def whole(self) -> dict[str, Any]:
-        job = self.job
-        while await job.pieces.get() is not None:
-            pass
-        if not job.finish_reason:
-            raise job.error
-        text = job.answer.text
-        content = (
-            {"message": {"role": "assistant", "content": text}} if self.chat else {"text": text}
-        )
-        return self.head | {
-            "choices": [_choice(content, job.finish_reason)],
-            "usage": self._usage(),
-        }
+    async def whole(self) -> str:
+        pieces = defaultdict(list)
+        while piece := await self.job.next_piece():
+            pieces[piece.choice].append(piece)
+
+        def write() -> str:  # a long prompt's logprobs take seconds
+            choices = [self._whole_choice(pieces[index]) for index in sorted(pieces)]
+            return json.dumps(self.head | {"choices": choices, "usage": self.job.usage()})
+
+        return await asyncio.to_thread(write)
 
     async def events(self) -> AsyncIterator[str]:
-        job, options = self.job, self.job.request.stream_options
-        with_usage = bool(options and options.include_usage)
-        head: dict[str, Any] = self.head | (
-            {"object": "chat.completion.chunk"} if self.chat else {}
-        )
-        head |= {"usage": None} if with_usage else {}
-
-        def chunk(delta: dict[str, str], finish_reason: str | None = None) -> str:
-            content = {"delta": delta} if self.chat else {"text": delta.get("content", "")}
-            return _event(head | {"choices": [_choice(content, finish_reason)]})
-
+        job, request = self.job, self.job.order.request
+        with_usage = bool(request.stream_options and request.stream_options.include_usage)
+        head = self.head | ({"usage": None} if with_usage else {})
         if self.chat:
-            yield chunk({"role": "assistant", "content": ""})
+            head["object"] = "chat.completion.chunk"
+            for index in range(request.n or 1):
+                opening = {"delta": {"role": "assistant", "content": "", "refusal": None}}
+                yield _event(head | {"choices": [self._choice(Piece(index, "content"), opening)]})
         while True:
             try:
                 async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
-                    piece = await job.pieces.get()
+                    piece = await job.next_piece()
             except TimeoutError:
                 yield ": working\n\n"
                 continue
+            except ApiError as error:
+                yield _event(error.body)
+                return
             if piece is None:
                 break
-            yield chunk({"content": piece})
-        if not job.finish_reason:
-            yield _event(job.error.body)
-            return
-        yield chunk({}, job.finish_reason)
+            yield _event(head | {"choices": [self._choice(piece, self._delta(piece))]})
         if with_usage:
-            yield _event(head | {"choices": [], "usage": self._usage()})
+            yield _event(head | {"choices": [], "usage": job.usage()})
         yield "data: [DONE]\n\n"
 
-    def _usage(self) -> dict[str, Any]:
-        prompt, new = len(self.job.prompt), len(self.job.answer.token_ids)
+    def _delta(self, piece: Piece) -> dict[str, Any]:
+        if not self.chat:
+            return {"text": piece.value or ""}
+        value = [piece.value] if piece.field == "tool_calls" else piece.value
+        return {"delta": {piece.field: value} if piece.field else {}}
+
+    def _whole_choice(self, pieces: Sequence[Piece]) -> dict[str, Any]:
+        def values(field: str) -> list[Any]:
+            return [piece.value for piece in pieces if piece.field == field]
+
+        last = pieces[-1]._replace(scores=[each for piece in pieces for each in piece.scores])
+        text = "".join(values("content"))
+        if not self.chat:
+            return self._choice(last, {"text": text})
+        message: dict[str, Any] = {"role": "assistant", "content": text, "refusal": None}
+        if reasoning := "".join(values("reasoning_content")):
+            message["reasoning_content"] = reasoning
+        if calls := values("tool_calls"):
+            message["tool_calls"] = [{k: c[k] for k in c if k != "index"} for c in calls]
+            message["content"] = text or None
+        return self._choice(last, {"message": message})
+
+    def _choice(self, piece: Piece, content: dict[str, Any]) -> dict[str, Any]:
+        vocabulary = self.job.order.vocabulary
+        form = logprobs.for_chat if self.chat else logprobs.for_text
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": new,
-            "total_tokens": prompt + new,
-            "prompt_tokens_details": {"cached_tokens": self.job.reused},
+            "index": piece.choice,
+            **content,
+            "logprobs": form(piece.scores, vocabulary) if vocabulary else None,
+            "finish_reason": None if piece.field else self.job.choices[piece.choice].finish_reason,
         }
-
-
-def _choice(content: dict[str, Any], finish_reason: str | None) -> dict[str, Any]:
-    return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
 
 
 def _event(data: dict[str, Any]) -> str:

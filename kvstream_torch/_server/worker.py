@@ -1,129 +1,148 @@
-"""The queue of requests, and the one thread that runs the model for them."""
+"""The requests in flight, and the thread that runs the model for them."""
 
 import asyncio
+import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from .._text.answer import Answer, Ends
-from .protocol import ApiError, Request
-from .sampling import sampling_arguments
-
-
-class Job:
-    """One request's generation. The event loop reads it, while the model's thread writes."""
-
-    def __init__(
-        self, tokenizer: Any, request: Request, prompt: list[int], most: int, continues: bool
-    ) -> None:
-        self.request, self.prompt, self.most = request, prompt, most
-        self.pieces: asyncio.Queue[str | None] = asyncio.Queue()  # None ends them
-        self.loop = asyncio.get_running_loop()
-        self.answer = Answer(
-            tokenizer, self.emit, Ends(strings=tuple(request.stops)), prompt if continues else ()
-        )
-        self.future: Future[None] = Future()
-        self.reused = 0
-        self.finish_reason: str | None = None  # None unless it ran to its end
-        self.error = ApiError(503, "the request was stopped before its end")
-
-    def emit(self, piece: str | None) -> None:
-        self.loop.call_soon_threadsafe(self.pieces.put_nowait, piece)
-
-    def cancel(self) -> None:
-        self.answer.cancelled.set()
-        self.future.cancel()  # leaves the queue, unless it has begun
-
-
-class _CancelledError(Exception):
-    pass
+from .._run.runner import Runner
+from .choice import Choice, Piece
+from .errors import ApiError, failed, stopped
+from .orders import Order
 
 
 class Worker:
-    def __init__(
-        self, model: Any, tokenizer: Any, switch: Any, max_queue: int, log: Callable[[str], None]
-    ) -> None:
-        self.log = log
-        self.model, self.tokenizer, self.switch, self.max_queue = (
-            model,
-            tokenizer,
-            switch,
-            max_queue,
-        )
-        self._closed = False
-        self._thread = ThreadPoolExecutor(1, "kvstream")
-        self._jobs: set[Job] = set()  # running or waiting
-        self._arriving = 0  # requests that are being tokenised
+    """`rows` sequences run at once, and `max_queue` more requests may wait."""
 
-    @contextmanager
-    def place(self) -> Iterator[None]:
-        """Holds a place in the queue while a request is made into a job."""
-        if len(self._jobs) + self._arriving > self.max_queue:
+    def __init__(
+        self, runner: Runner, tokenizer: Any, rows: int, max_queue: int, log: Callable[[str], None]
+    ) -> None:
+        self.runner, self.tokenizer, self.log = runner, tokenizer, log
+        self.rows, self.max_queue = rows, max_queue
+        self.jobs: set[Job] = set()  # being tokenised, waiting or running
+        self.closed = False
+        self.error: BaseException | None = None  # what ended the thread, if not `close`
+        self._thread = threading.Thread(target=self._run, name="kvstream", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def admit(self) -> "Job":
+        if len(self.jobs) >= self.rows + self.max_queue:
             message = f"the queue is full (--max-queue {self.max_queue}); try again later"
             raise ApiError(429, message, code="queue_full")
-        self._arriving += 1
+        self.jobs.add(job := Job(self))
+        return job
+
+    def close(self) -> None:
+        """Stops every job, and waits until what they have read is kept."""
+        self.closed = True
+        self.runner.close()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def _run(self) -> None:
         try:
-            yield
-        finally:
-            self._arriving -= 1
+            self.runner.run_forever()
+        except BaseException as error:
+            self.error, self.closed = error, True
 
-    def submit(self, job: Job) -> None:
-        def done(future: Future[None]) -> None:
-            self._jobs.discard(job)
-            job.emit(None)
 
-        if self._closed:
-            raise job.error
-        self._jobs.add(job)
-        job.future = self._thread.submit(self._run, job)
-        job.future.add_done_callback(done)
+class Job:
+    """One request's choices. All of its methods run in the event loop."""
 
-    async def close(self) -> None:
-        """Stops every job, and waits until what the running one has read is kept."""
-        self._closed = True
-        for job in list(self._jobs):
-            job.cancel()
-        await asyncio.to_thread(self._thread.shutdown)
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self._began = worker, time.perf_counter()
+        self._loop = asyncio.get_running_loop()
+        self._pieces: asyncio.Queue[Piece | ApiError | None] = asyncio.Queue()
+        self._ended = 0
+        self._outcome = "the client left"
+        self.choices: list[Choice] = []
 
-    def _run(self, job: Job) -> None:
-        began = time.perf_counter()
-        try:
-            self._generate(job)
-        except _CancelledError:
-            pass
-        except (MemoryError, torch.OutOfMemoryError) as error:
-            job.error = ApiError(503, f"out of memory: {error}", code="out_of_memory")
-        except Exception as error:
-            traceback.print_exc()
-            job.error = ApiError(500, f"generation failed: {error}")
-        times = job.answer.times
-        first = f", the first after {times[0] - began:.2f} s" if times else ""
-        self.log(
-            f"{len(job.prompt):,} prompt tokens ({job.reused:,} reused), "
-            f"{len(times):,} new{first}; {job.finish_reason or job.error}"
-        )
+    def start(self, order: Order) -> None:
+        """Only as many choices as can run are submitted, so other requests get their turn."""
+        self.order, self._count = order, len(order.prompts) * (order.request.n or 1)
+        for _ in range(self._worker.rows):
+            self._submit_next()
 
-    def _generate(self, job: Job) -> None:
-        answer, config = job.answer, self.model.generation_config
+    async def next_piece(self) -> Piece | None:
+        """None follows the last one."""
+        if isinstance(piece := await self._pieces.get(), ApiError):
+            raise piece
+        return piece
 
-        def on_chunk(read: int, total: int) -> None:
-            job.reused = request.reused
-            if answer.cancelled.is_set():
-                raise _CancelledError
+    def close(self) -> None:
+        """Stops what still runs, and gives up the place in the queue."""
+        if self not in self._worker.jobs:
+            return
+        self._worker.jobs.remove(self)
+        for choice in self.choices:
+            choice.generation.cancel()
+        self._pieces.put_nowait(stopped())
+        if self.choices:
+            self._log()
 
-        if job.request.seed is None:
-            torch.seed()  # or the last request's seed would decide this answer too
+    def usage(self) -> dict[str, Any]:
+        """A prompt counts once, however many choices it has."""
+        n, choices = self.order.request.n or 1, self.choices
+        prompt = sum(len(each.tokens) for each in self.order.prompts)
+        new = sum(len(choice.answer.token_ids) for choice in choices)
+        reused = [choice.generation.reused for choice in choices]
+        cached = sum(min(reused[i : i + n]) for i in range(0, len(reused), n))
+        reasoning = sum(choice.reasoning_tokens for choice in choices)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": new,
+            "total_tokens": prompt + new,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
+        }
+
+    def _submit_next(self) -> None:
+        worker = self._worker
+        if self in worker.jobs and len(self.choices) < self._count:
+            self.choices.append(Choice(worker.tokenizer, self.order, len(self.choices), self._send))
+            try:
+                worker.runner.submit(self.choices[-1].generation)
+            except RuntimeError:  # it has been closed
+                self._end(stopped())
+
+    def _send(self, piece: Piece) -> None:
+        """The runner's thread calls this one."""
+        self._loop.call_soon_threadsafe(self._receive, piece)
+
+    def _receive(self, piece: Piece) -> None:
+        choice = self.choices[piece.choice]
+        if piece.field:
+            self._pieces.put_nowait(piece)
+        elif choice.finish_reason:
+            self._pieces.put_nowait(piece)
+            self._ended += 1
+            if self._ended == self._count:
+                self._end(None)
+            else:
+                self._submit_next()
+        elif choice.error:
+            if (error := failed(choice.error)).status == 500:
+                traceback.print_exception(choice.error)
+            self._end(error)
         else:
-            torch.manual_seed(job.request.seed)
-        arguments = sampling_arguments(job.request, config, len(job.prompt))
-        with self.switch.request(on_chunk=on_chunk) as request:
-            answer.generate(self.model, job.prompt, job.most, **arguments)
-        if answer.ended:
-            job.finish_reason = "stop"
-        elif len(answer.token_ids) == job.most:
-            job.finish_reason = "length"
+            self._end(stopped())
+
+    def _end(self, error: ApiError | None) -> None:
+        reasons = sorted({str(choice.finish_reason) for choice in self.choices})
+        self._outcome = str(error or ", ".join(reasons))
+        self._pieces.put_nowait(error)
+        self.close()
+
+    def _log(self) -> None:
+        usage = self.usage()
+        times = [choice.answer.times[0] for choice in self.choices if choice.answer.times]
+        first = f", the first after {min(times) - self._began:.2f} s" if times else ""
+        self._worker.log(
+            f"{usage['prompt_tokens']:,} prompt tokens "
+            f"({usage['prompt_tokens_details']['cached_tokens']:,} reused), "
+            f"{usage['completion_tokens']:,} new{first}; {self._outcome}"
+        )

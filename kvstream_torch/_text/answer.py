@@ -5,9 +5,6 @@ from collections.abc import Callable, Collection, Sequence
 from threading import Event
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
 from .decoder import Decoder, special_tokens
 
 
@@ -60,7 +57,6 @@ class Answer:
         self._released: list[str] = []
         self._withheld: list[str] = []
         self.cancelled = Event()  # any thread may set it
-        self._prompt_seen = False
 
     @property
     def text(self) -> str:
@@ -128,43 +124,6 @@ class Answer:
                 self._released.append(piece)
                 if self.emit:
                     self.emit(piece)
-
-    @torch.inference_mode()
-    def generate(
-        self, model: Any, prompt: list[int], most: int, temperature: float, **more: Any
-    ) -> None:
-        """`more` goes to `generate`, and overrides the checkpoint's own settings."""
-        self.ends = self.ends.joined(Ends.of(self.tokenizer, model.generation_config))
-        ids = torch.tensor([prompt], device=model.device)
-        sampling = {"temperature": float(temperature)} if samples(temperature) else {}
-        model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=most,
-            do_sample=bool(sampling),
-            num_beams=1,
-            num_return_sequences=1,
-            use_cache=True,
-            stop_strings=None,
-            cache_implementation=None,
-            pad_token_id=self.tokenizer.pad_token_id or self.tokenizer.eos_token_id,
-            streamer=self,
-            stopping_criteria=[self],
-            **sampling | more,
-        )
-
-    def put(self, ids: Tensor) -> None:
-        for token in ids.flatten().tolist() if self._prompt_seen else ():
-            if not self.ended:
-                self.add(token)
-        self._prompt_seen = True
-
-    def __call__(self, ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
-        return torch.full((len(ids),), self.ended or self.cancelled.is_set(), device=ids.device)
-
-
-def samples(temperature: float) -> bool:
-    return temperature >= 1e-5
 
 
 def _listed(value: Any) -> list[Any]:

@@ -17,10 +17,11 @@ _SANITIZE = "sanitize_control_tokens"
 
 
 class Template:
-    """With `raw`, the first message is the whole prompt, and may spell control tokens."""
+    """With `raw`, the first message is the whole prompt, and may spell control tokens.
+    `prelude` is Jinja that runs before the model's chat template."""
 
-    def __init__(self, tokenizer: Any, raw: bool = False) -> None:
-        self.tokenizer, self.raw = tokenizer, raw
+    def __init__(self, tokenizer: Any, raw: bool = False, prelude: str = "") -> None:
+        self.tokenizer, self.raw, self.prelude = tokenizer, raw, prelude
         self._parameters = inspect.signature(tokenizer.apply_chat_template).parameters
 
     def tokens(
@@ -32,12 +33,14 @@ class Template:
         """A last message from the assistant is left open, to be continued."""
         if self.raw:
             return text_tokens(self.tokenizer, messages[0]["content"])
-        last, open_field = messages[-1], None
-        if last["role"] == "assistant" and not last.get("tool_calls"):
-            open_field = next(filter(last.get, ("content", "reasoning_content")), None)
-            if not open_field and len(messages) > 1:
-                messages = messages[:-1]
+        open_field = continued_field(last := messages[-1])
+        if last["role"] == "assistant" and not (open_field or last.get("tool_calls")):
+            messages = messages[:-1] or messages
         return self._apply(messages, tools, variables or {}, open_field)
+
+    def text(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> str:
+        """A finished conversation, as the template writes it."""
+        return str(self._render(messages, tools, tokenize=False))
 
     def document_end(self, document: str, content: str) -> int:
         """How many tokens of a user's message, which begins with `document`, would be the same
@@ -72,20 +75,28 @@ class Template:
         reserved = {*self._parameters, "self", "messages", "conversations"} - {"documents"}
         if taken := sorted(reserved & variables.keys()):
             raise ValueError(f"the template's variables may not set {', '.join(taken)}")
-        arguments = {**variables, **self._keep_text([messages, tools, variables])}
+        encoding = self._render(
+            messages,
+            tools,
+            add_generation_prompt=not open_field,
+            continue_final_message=open_field or False,
+            return_dict=True,
+            **{**variables, **self._keep_text([messages, tools, variables])},
+        )
+        return list(encoding["input_ids"])
+
+    def _render(
+        self, messages: Sequence[Message], tools: Sequence[dict[str, Any]], /, **arguments: Any
+    ) -> Any:
+        given = list(tools) or None
         try:
-            encoding = self.tokenizer.apply_chat_template(
-                list(messages),
-                tools=list(tools) or None,
-                add_generation_prompt=not open_field,
-                continue_final_message=open_field or False,
-                return_dict=True,
-                **arguments,
-            )
+            if self.prelude:
+                source = self.tokenizer.get_chat_template(tools=given)
+                arguments["chat_template"] = self.prelude + source
+            return self.tokenizer.apply_chat_template(list(messages), tools=given, **arguments)
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
             cause = str(error).partition("Final message to continue")[0][:500]
             raise ValueError(f"the model's chat template refuses the messages: {cause}") from None
-        return list(encoding["input_ids"])
 
     def _keep_text(self, given: Any) -> dict[str, bool]:
         """The argument with which transformers protects values. It does not protect keys."""
@@ -104,6 +115,13 @@ class Template:
     def _spelled_in(self, strings: Iterator[str]) -> str | None:
         text = "\0".join(set(strings))
         return next((token for token in self.control_tokens.values() if token in text), None)
+
+
+def continued_field(last: Message) -> str | None:
+    """The field of a conversation's last message that the answer continues, if any."""
+    if last["role"] != "assistant" or last.get("tool_calls"):
+        return None
+    return next(filter(last.get, ("content", "reasoning_content")), None)
 
 
 def text_tokens(tokenizer: Any, text: str) -> list[int]:

@@ -14,16 +14,25 @@ from tests.cli.running import error_of
 openai = pytest.importorskip("openai")
 pytest.importorskip("fastapi")
 pytest.importorskip("uvicorn")
+pytest.importorskip("llguidance")
 
+from prometheus_client.parser import text_string_to_metric_families  # noqa: E402
+
+from kvstream_torch._run import runner  # noqa: E402
 from kvstream_torch._server import replies  # noqa: E402
 from tests.cli.serving import serving, wait_until  # noqa: E402
+from tests.server.families import TOOLS  # noqa: E402
 
-pytestmark = pytest.mark.xdist_group("serve")
+pytestmark = [
+    pytest.mark.xdist_group("serve"),
+    pytest.mark.filterwarnings("ignore:deprecated"),  # the client's word on /v1/completions
+]
 
 
 @pytest.fixture(scope="module")
 def served(folder):
-    with serving(folder, "--max-queue", 1, "--prefill-chunk", 128, "--kv", "fp16") as served:
+    flags = ("--parallel", 2, "--max-queue", 1, "--prefill-chunk", 128, "--kv", "fp16")
+    with serving(folder, *flags) as served:
         yield served
 
 
@@ -47,7 +56,7 @@ def own_answer(folder, tokenizer):
 @contextmanager
 def at_each_pass(served, action):
     """Calls `action(logits)` after each forward pass of the served model."""
-    hook = served.worker.model.lm_head.register_forward_hook(lambda _, __, out: action(out))
+    hook = served.model.lm_head.register_forward_hook(lambda _, __, out: action(out))
     try:
         yield
     finally:
@@ -88,6 +97,7 @@ def test_what_real_clients_send(served, own_answer):
     ]
     idle = {"n": 1, "logprobs": False, "tools": [], "stop": None, "seed": None, "user": "me"}
     idle |= {"response_format": {"type": "text"}, "top_p": 1, "presence_penalty": 0, "audio": None}
+    idle |= {"store": True, "prompt_cache_retention": "24h", "extra_body": {"cache_prompt": True}}
     text = served.say(messages, max_tokens=None, max_completion_tokens=5, logit_bias={}, **idle)
     assert text == own_answer("<system>Be brief\n<assistant>\n<user>One\ntwo\n<assistant>", 5)
 
@@ -102,7 +112,7 @@ def test_stop_strings_and_characters_that_span_tokens(served, tokenizer):
 
 
 def test_the_models_end_token_is_a_stop(served, tokenizer, monkeypatch):
-    monkeypatch.setattr(served.worker.model.generation_config, "eos_token_id", [0])
+    monkeypatch.setattr(served.model.generation_config, "eos_token_id", [0])
     with dictating(served, tokenizer, "ok"):
         (choice,) = served.chat("Hi", max_tokens=None).choices
     assert (choice.message.content, choice.finish_reason) == ("ok", "stop")
@@ -129,6 +139,95 @@ def test_a_second_question_reuses_the_document(served, document):
     assert first <= len("<user>") and second == len(f"<user>{text}".encode())
 
 
+def test_each_choice_is_what_it_would_be_alone(served):
+    prompts, drawn = ["Once", "Twice"], {"temperature": 2, "max_tokens": 5}
+    reply = served.complete(prompts, n=2, seed=7, **drawn)
+    alone = [served.complete(p, seed=s, **drawn).choices[0].text for p in prompts for s in (7, 8)]
+    assert [(choice.index, choice.text) for choice in reply.choices] == list(enumerate(alone))
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (9, 20)
+    with served.client.chat.completions.stream(model=served.name, n=3, **chat_with(), **drawn) as s:
+        choices = s.until_done().current_completion_snapshot.choices
+    assert [choice.finish_reason for choice in choices] == ["length"] * 3
+
+
+def test_a_prompt_is_scored_as_the_model_scores_it_even_when_it_is_cached(
+    served, folder, tokenizer
+):
+    text = "né, " * 70
+    ids = torch.tensor(tokenizer.encode(text))
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    expected = model(ids[None]).logits[0].log_softmax(1)
+    served.complete(text, max_tokens=1)
+    (choice,) = served.complete(text, echo=True, max_tokens=0, logprobs=1).choices
+    found = choice.logprobs
+    assert (choice.text, found.token_logprobs[0], found.top_logprobs[0]) == (text, None, None)
+    own = expected[:-1].gather(1, ids[1:, None])[:, 0].tolist()
+    assert found.token_logprobs[1:] == pytest.approx(own, abs=0.05)
+    best = [max(top.values()) for top in found.top_logprobs[1:]]
+    assert best == pytest.approx(expected[:-1].amax(1).tolist(), abs=0.05)
+    assert found.tokens[:4] == ["n", r"bytes:\xc3", r"bytes:\xa9", ","]
+    assert found.text_offset[:5] == [0, 1, 1, 2, 3]
+    (longer,) = served.complete([ids.tolist()], echo=True, max_tokens=1, logprobs=0).choices
+    assert longer.text.startswith(text) and longer.logprobs.text_offset[-1] == len(text)
+    assert longer.logprobs.token_logprobs[-1] == pytest.approx(expected[-1].max().item(), abs=0.05)
+    assert served.complete("a", echo=True, max_tokens=0, logprobs=0).choices[0].logprobs.tokens == [
+        "a"
+    ]
+
+
+def test_a_chats_logprobs_spell_its_answer_whole_or_streamed(served):
+    asked = {"logprobs": True, "top_logprobs": 2}
+    (choice,) = served.chat("Hello", **asked).choices
+    entries = choice.logprobs.content
+    spelled = bytes(byte for entry in entries for byte in entry.bytes)
+    assert spelled.decode(errors="replace") == choice.message.content
+    assert all(e.logprob == e.top_logprobs[0].logprob > e.top_logprobs[1].logprob for e in entries)
+    chunks = served.chat("Hello", stream=True, **asked)
+    streamed = [entry.token for chunk in chunks for entry in chunk.choices[0].logprobs.content]
+    assert streamed == [entry.token for entry in entries]
+
+
+def test_even_a_random_model_follows_a_schema(served):
+    properties = {"sure": {"type": "boolean"}, "kind": {"enum": ["a", "b"]}}
+    schema = {"properties": properties, "required": list(properties), "additionalProperties": False}
+    wanted = {"name": "x", "schema": schema | {"type": "object"}, "strict": True}
+    fields = {"response_format": {"type": "json_schema", "json_schema": wanted}, "max_tokens": 400}
+    for choice in served.chat("Hi", n=3, temperature=1, seed=0, **fields).choices:
+        value = json.loads(choice.message.content)
+        assert type(value["sure"]) is bool and value["kind"] in ("a", "b")
+        assert choice.finish_reason == "stop"
+
+
+def metrics(served):
+    families = text_string_to_metric_families(served.raw(None, "/metrics", "GET")[1].decode())
+    return {family.name.removeprefix("kvstream_"): family.samples[0].value for family in families}
+
+
+def test_requests_share_passes_and_a_new_document(served):
+    before, go = metrics(served), threading.Event()
+    bodies = ({"prompt": "shared " * 100 + end, "max_tokens": 30, "temperature": 0} for end in "ab")
+    with at_each_pass(served, lambda logits: go.wait(60) and None):
+        connections = list(map(served.send, bodies))
+        wait_until(lambda: sum(len(job.choices) for job in list(served.worker.jobs)) == 2)
+        go.set()
+        assert [connection.getresponse().status for connection in connections] == [200, 200]
+    grown = {name: value - before[name] for name, value in metrics(served).items()}
+    assert (grown["generated_tokens"], grown["prompt_tokens"]) == (60, 1402)
+    assert grown["passes"] < 45 and grown["reused_tokens"] >= 640
+    for connection in connections:
+        connection.close()
+
+
+def test_one_refusal_names_every_field(served):
+    def message(body):
+        return json.loads(served.raw(body, "/v1/chat/completions")[1])["error"]["message"]
+
+    text = message(chat_with(weight=1) | {"mirostat": 2, "stream_options": {"often": True}})
+    assert all(name in text for name in ("messages[0].weight", "mirostat", "stream_options.often"))
+    text = message(chat_with() | {"mirostat": 2, "top_p": 7, "stream": 1})
+    assert all(name in text for name in ("mirostat", "top_p", "stream"))
+
+
 def chat_with(**message):
     return {"messages": [{"role": "user", "content": "Hi"} | message]}
 
@@ -144,24 +243,33 @@ def chat_with(**message):
         (b'{"prompt": "a", "temperature": NaN}', 400, "temperature"),
         ({}, 400, "prompt"),
         ({"prompt": ""}, 400, "prompt"),
-        ({"prompt": ["a", "b"]}, 400, "prompt"),
+        ({"prompt": ["a", ""]}, 400, "prompt"),
+        ({"prompt": [[5], [5, "a"]]}, 400, "prompt[1][1]"),
+        ({"prompt": ["a"] * 9, "n": 128}, 400, "prompt"),
+        ({"prompt": "a" * 2000, "n": 128, "echo": True, "logprobs": 20}, 400, "echo"),
         ({"prompt": [5, 257]}, 400, "prompt"),
         ({"prompt": "x" * 4096}, 400, "prompt"),
         ({"prompt": "a", "model": "other"}, 404, "model"),
-        ({"prompt": "a", "max_tokens": 0}, 400, "max_tokens"),
+        ({"prompt": "a", "max_tokens": -1}, 400, "max_tokens"),
         ({"prompt": "a", "stream": "yes"}, 400, "stream"),
         ({"prompt": "a", "stop": [1]}, 400, "stop[0]"),
         ({"prompt": "a", "stop": ["a"] * 65}, 400, "stop"),
         ({"prompt": "a", "logit_bias": {"-1": 1}}, 400, "logit_bias"),
-        ({"prompt": "a", "n": 2}, 400, "n"),
-        ({"prompt": "a", "logprobs": 0}, 400, "logprobs"),
+        ({"prompt": "a", "best_of": 2}, 400, "best_of"),
+        ({"prompt": "a", "logprobs": 21}, 400, "logprobs"),
         ({"prompt": "a", "mirostat": 2}, 400, "mirostat"),
         ({"messages": []}, 400, "messages"),
-        (chat_with(role="tool"), 400, "messages[0].role"),
+        (chat_with(role="robot"), 400, "messages[0].role"),
+        (chat_with(role="tool"), 400, "messages"),
+        (chat_with() | {"max_tokens": 0}, 400, "max_tokens"),
+        (chat_with() | {"top_logprobs": 2}, 400, "top_logprobs"),
+        (chat_with() | {"tool_choice": "required"}, 400, "tool_choice"),
+        (chat_with() | {"tool_choice": {"type": "function"}}, 400, "tool_choice.function"),
         (chat_with(content=None), 400, "messages[0].content"),
         (chat_with(content=[{"type": "image_url", "image_url": {}}]), 400, "messages[0].content"),
-        (chat_with() | {"tools": [{"type": "function"}]}, 400, "tools"),
-        (chat_with() | {"response_format": {"type": "json_object"}}, 400, "response_format"),
+        (chat_with() | {"tools": [{"type": "function"}]}, 400, "tools[0].function"),
+        (chat_with() | {"tools": TOOLS}, 400, "tools"),
+        (chat_with() | {"response_format": {"type": "xml"}}, 400, "response_format.type"),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -178,6 +286,9 @@ def test_an_oversized_body_and_an_unknown_route(served):
     for path, method, status in (("/docs", "GET", 404), ("/v1/completions", "GET", 405)):
         got, reply, _ = served.raw(None, path, method)
         assert got == status and "/v1/models" in json.loads(reply)["error"]["message"]
+    for path in ("/v1/responses", "/v1/messages"):
+        got, reply, _ = served.raw({}, path)
+        assert got == 404 and b"--engine vllm" in reply
 
 
 def test_the_chat_templates_own_refusal_is_passed_on(served, monkeypatch):
@@ -192,8 +303,9 @@ def test_a_failed_request_leaves_the_server_working(served):
 
     expected = served.say("Hello")
     with at_each_pass(served, fail):
-        with pytest.raises(openai.InternalServerError, match="no room"):
+        with pytest.raises(openai.InternalServerError, match="no room") as refusal:
             served.chat("Hello")
+        assert refusal.value.response.headers["x-should-retry"] == "false"
         with pytest.raises(openai.APIError, match="no room"):
             list(served.chat("Hello", stream=True))
     assert served.say("Hello") == expected
@@ -202,20 +314,21 @@ def test_a_failed_request_leaves_the_server_working(served):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("passes", [3, 12], ids=["prefill", "decoding"])
 def test_a_client_that_leaves_stops_its_job_and_what_was_read_is_kept(served, stream, passes):
-    prompt, seen, jobs = f"{passes} {stream} ".ljust(1000, "x"), [], served.worker._jobs
+    prompt, seen, jobs = f"{passes} {stream} ".ljust(1000, "x"), [], served.worker.jobs
 
     def leave(logits):
         seen.append(None)
         if len(seen) == passes:
             sent.wait()
+            (job,) = jobs
             connection.close()
-            wait_until(next(iter(jobs)).answer.cancelled.is_set)
+            wait_until(lambda: job.choices[0].generation.cancelled)
 
     sent = threading.Event()
     with at_each_pass(served, leave):
         connection = served.send({"prompt": prompt, "max_tokens": 3000, "stream": stream})
         sent.set()
-        wait_until(lambda: len(seen) >= passes and not jobs)
+        wait_until(lambda: len(seen) >= passes and not served.worker.runner.counters().running)
     assert len(seen) == passes
     cached = served.complete(prompt, max_tokens=1).usage.prompt_tokens_details.cached_tokens
     assert cached >= min(128 * passes, 999)
@@ -223,23 +336,23 @@ def test_a_client_that_leaves_stops_its_job_and_what_was_read_is_kept(served, st
 
 def test_requests_queue_up_to_the_limit_and_are_kept_alive(served, monkeypatch):
     monkeypatch.setattr(replies, "_KEEP_ALIVE_SECONDS", 0.01)
-    go, jobs, body = threading.Event(), served.worker._jobs, {"prompt": "a", "max_tokens": 2}
+    go, jobs, body = threading.Event(), served.worker.jobs, {"prompt": "a", "max_tokens": 2}
     with at_each_pass(served, lambda logits: go.wait(60) and None):
-        running = served.send(body)
-        wait_until(lambda: jobs)
-        leaving = served.send(body)
-        wait_until(lambda: len(jobs) == 2)
+        running, other, leaving = (served.send(body) for _ in range(3))
+        wait_until(lambda: len(jobs) == 3)
         with pytest.raises(openai.RateLimitError, match="queue is full"):
             served.complete("a")
         assert served.raw(b"{")[0] == 400 and served.client.models.list().data
         leaving.close()
-        wait_until(lambda: len(jobs) == 1)
+        wait_until(lambda: len(jobs) == 2)
         waiting = served.send(body | {"stream": True})
         events = waiting.getresponse()
         assert events.readline() == b": working\n"
         go.set()
         assert running.getresponse().status == 200 and events.read().endswith(b"data: [DONE]\n\n")
+        assert other.getresponse().status == 200
     running.close()
+    other.close()
     waiting.close()
 
 
@@ -253,11 +366,17 @@ def test_pages_in_a_browser_are_kept_out(served):
 
 def test_a_key_an_origin_a_context_and_a_restart(folder, tmp_path):
     page, key = "http://localhost:3000", "Bearer secret"
-    flags = ("--api-key", "secret", "--allow-origin", page, "--context", 400)
+    flags = ("--api-key", "secret", "--allow-origin", page, "--context", 400, "--alias", "gpt")
     for cached in (0, 389):
         with serving(folder, *flags, "--reuse-dir", tmp_path / "kept") as served:
             usage = served.complete("x" * 390, max_tokens=100).usage
             assert (usage.total_tokens, usage.prompt_tokens_details.cached_tokens) == (400, cached)
+            assert [model.id for model in served.client.models.list()] == ["gpt", served.name]
+            assert served.complete("a", model="gpt", max_tokens=1).model == "gpt"
+            assert [served.raw(None, path, "GET")[0] for path in ("/health", "/metrics")] == [
+                200,
+                401,
+            ]
             models = None, "/v1/models", "GET"
             for wrong in ({}, {"Authorization": "Bearer sécret"}, {"Authorization": "secret"}):
                 assert served.raw(*models, **wrong)[0] == 401
@@ -266,6 +385,17 @@ def test_a_key_an_origin_a_context_and_a_restart(folder, tmp_path):
             assert (status, headers["Access-Control-Allow-Origin"]) == (200, page)
             asks = {"Origin": page, "Access_Control_Request_Method": "POST"}
             assert served.raw(None, method="OPTIONS", **asks)[0] == 200
+
+
+def test_the_server_ends_once_its_device_has_failed(folder, monkeypatch):
+    def fail(_):
+        raise RuntimeError("an illegal memory access")
+
+    with pytest.raises(runner.DeviceError), serving(folder) as served:
+        monkeypatch.setattr(runner, "synchronize", fail)
+        with at_each_pass(served, fail), pytest.raises(openai.InternalServerError, match="illegal"):
+            served.chat("Hi")
+        wait_until(lambda: not served.server.servers[0].is_serving())
 
 
 def test_what_cannot_start_is_refused_before_the_model_loads(folder, monkeypatch):

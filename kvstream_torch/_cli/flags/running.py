@@ -46,7 +46,15 @@ def serve(parser: Any) -> None:
         metavar="URL",
         help="let pages from this origin call; may be repeated",
     )
-    add_size(parser, "--max-queue", 16, "requests that may wait behind the running one", least=0)
+    parser.add_argument(
+        "--alias",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="another name for the model, listed before its own; may be repeated",
+    )
+    add_size(parser, "--parallel", None, "answers that run at once (default 8, or as many as fit)")
+    add_size(parser, "--max-queue", 64, "requests that may wait behind the running ones", least=0)
     add_size(parser, "--context", None, "the most tokens in a request (default: as many as fit)")
     _add_chunk(parser)
     add_cache(parser)

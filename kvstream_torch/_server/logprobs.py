@@ -1,0 +1,69 @@
+"""Log probabilities: taking them from logits, and OpenAI's two forms of them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from llguidance import LLTokenizer
+from torch import Tensor
+
+_IMPOSSIBLE = -9999.0  # OpenAI's figure; JSON has no infinity
+
+
+class Scored(NamedTuple):
+    token: int
+    logprob: float | None  # None for a prompt's first token
+    likeliest: Sequence[tuple[int, float]] = ()
+    offset: int = 0  # of its text, in characters from the prompt's start
+
+
+def score(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[Scored]:
+    """`logits` is [tokens, vocabulary], before any penalty, temperature or constraint."""
+    logprobs = logits.float().log_softmax(1).clamp_(min=_IMPOSSIBLE)
+    own = logprobs[range(len(tokens)), list(tokens)].tolist()
+    if any(map(math.isnan, own)):
+        raise FloatingPointError("the model's logits are not finite; try another dtype")
+    best = logprobs.topk(min(alternatives, logprobs.shape[1]))
+    rows = zip(tokens, own, best.indices.tolist(), best.values.tolist(), strict=True)
+    return [Scored(t, p, list(zip(ids, values, strict=True))) for t, p, ids, values in rows]
+
+
+def for_chat(scores: Sequence[Scored], vocabulary: LLTokenizer) -> dict[str, Any]:
+    def entry(token: int, logprob: float | None) -> dict[str, Any]:
+        data = _bytes(token, vocabulary)
+        return {"token": _spelling(data), "logprob": logprob, "bytes": list(data)}
+
+    content = [
+        entry(each.token, each.logprob) | {"top_logprobs": [entry(*o) for o in each.likeliest]}
+        for each in scores
+    ]
+    return {"content": content, "refusal": None}
+
+
+def for_text(scores: Sequence[Scored], vocabulary: LLTokenizer) -> dict[str, Any]:
+    def top(each: Scored) -> dict[str, float] | None:
+        if each.logprob is None:
+            return None
+        found: dict[str, float] = {}
+        for token, logprob in [*each.likeliest, (each.token, each.logprob)]:
+            found.setdefault(_spelling(_bytes(token, vocabulary)), logprob)
+        return found
+
+    return {
+        "tokens": [_spelling(_bytes(each.token, vocabulary)) for each in scores],
+        "token_logprobs": [each.logprob for each in scores],
+        "top_logprobs": list(map(top, scores)),
+        "text_offset": [each.offset for each in scores],
+    }
+
+
+def _bytes(token: int, vocabulary: LLTokenizer) -> bytes:
+    """A model's output may have more rows than its tokenizer has tokens."""
+    return vocabulary.decode_bytes([token]) if token < vocabulary.vocab_size else b""
+
+
+def _spelling(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:  # a part of a character
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
