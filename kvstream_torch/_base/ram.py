@@ -71,6 +71,10 @@ def check_ram(needed: int) -> None:
     _unchecked = 0
     if needed > (available := available_ram()):
         raise MemoryError(
-            f"the cache needs {needed / 2**30:.1f} GiB more RAM and {available / 2**30:.1f} GiB "
-            "is available; use a shorter context or a smaller format such as q4"
+            f"the cache needs {_shown(needed)} more RAM and {_shown(available)} is available; use "
+            "a shorter context or a smaller format such as q4"
         )
+
+
+def _shown(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"

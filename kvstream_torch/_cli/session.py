@@ -59,7 +59,9 @@ class Session:
         length = len(tokens) + self._room_to_answer(tokens)
         if self.saved:
             self.saved.check(tokens)
-        self.checkpoint.check_fits(self.options, length, chunk=self.chunk)
+        self.checkpoint.check_fits(
+            self.options, length, chunk=self.chunk, reuse=reuse_options(args)
+        )
         check_reuse_dir(args.reuse_dir)
 
         model = self.checkpoint.load()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._stream.room import check_room
 from ..kernels.layout import MAX_QUERIES
 from .contents import Contents
 from .passes import Pass
@@ -41,6 +42,7 @@ def run_pass(
             passes.current = None
 
     start, outputs = contents.checked_length(), []
+    _check_room(contents, start, args, kwargs)
     if not start:
         contents.origin.mark()
 
@@ -55,6 +57,23 @@ def run_pass(
     if (labels := kwargs.get("labels")) is not None:
         _warn_of_looking_ahead(contents, labels.shape[-1])
     return outputs[0]
+
+
+def _check_room(
+    contents: Contents, start: int, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    """Before a chunk is read, RAM must have room for it and for the rest of its prompt."""
+    given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+    inputs = next((each for each in given if isinstance(each, Tensor) and each.dim() > 1), None)
+    if inputs is None or inputs.shape[1] <= MAX_QUERIES:
+        return
+    rows, end, mask = len(inputs), start + inputs.shape[1], kwargs.get("attention_mask")
+    rest = max(contents.prompt_length - end, 0)
+    cells = [end + rest] * rows
+    if isinstance(mask, Tensor) and mask.shape == (rows, end):  # padding takes no memory
+        cells = (mask.bool().sum(1) + rest * mask[:, -1].bool()).tolist()
+    decodes = bool(contents.prompt_length)
+    check_room(contents.streams.values(), cells, contents.history.ids.device, decodes)
 
 
 def _capturing() -> bool:
