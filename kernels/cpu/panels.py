@@ -46,6 +46,9 @@ class _BFloat(ir.Type):
         return "bfloat"
 
 
+_BFLOATS = ir.VectorType(_BFloat(), 2 * LANES)
+
+
 def pairs_for(dtype: torch.dtype) -> bool:
     """Whether the factors are to be pairs of bfloat16."""
     return dtype == torch.bfloat16 and has_feature("avx512bf16")
@@ -58,7 +61,7 @@ def _add_floats(builder: Any, sums: Any, a: Any, b: Any) -> Any:
 def _add_bfloat16(builder: Any, sums: Any, a: Any, b: Any) -> Any:
     if not has_feature("avx512bf16"):  # it is compiled all the same, and never run
         return sums
-    pairs = (builder.bitcast(x, ir.VectorType(_BFloat(), 2 * LANES)) for x in (a, b))
+    pairs = (builder.bitcast(x, _BFLOATS) for x in (a, b))
     return _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, sums, *pairs)
 
 

@@ -77,6 +77,29 @@ quads = np.rint(q[:, :16] * -127).reshape(4, 4, 4).swapaxes(0, 1)
 assert (levels.view(np.int8) == quads.ravel()).all()
 """
 
+PANELS = """
+import sys
+import numba
+import numpy as np
+from kvstream_torch.kernels.cpu.panels import multiply, multiply_codes, multiply_int16
+
+@numba.njit("void(float32[:, :, ::1], int32[:, :, ::1], int32[:, :, ::1], boolean)")
+def products(out, a, b, paired):
+    multiply_codes(out[0], a[0], (8, 1), b[0], 8, True, 64)
+    multiply_int16(out[1], a[1], (8, 1), b[1], 8, True, 64)
+    multiply(out[2], a[2], (8, 1), b[2], 8, paired, True)
+
+print(products.inspect_asm(products.signatures[0]))
+if sys.argv[1] == "run":
+    rng, kinds = np.random.default_rng(0), ((np.int8, 4), (np.int16, 2), (np.float32, 1))
+    a = [rng.integers(0, 4, (4, 8, n)).astype(kind) for kind, n in kinds]
+    b = [rng.integers(-127, 128, (8, 64, n)).astype(kind) for kind, n in kinds]
+    words = (np.stack([x.view(np.int32)[..., 0] for x in side]) for side in (a, b))
+    products(out := np.ones((3, 4, 64), np.float32), *words, False)
+    for got, left, right in zip(out, a, b):
+        assert (got == np.einsum("rdn,dln->rl", left.astype(int), right.astype(int))).all()
+"""
+
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 
 
@@ -100,6 +123,16 @@ def test_the_portable_products_are_right():
 
 def test_a_tiles_products_on_narrow_vectors():
     run_as("x86-64", "+sse2", TILES)
+
+
+def test_a_panels_products_on_narrow_vectors():
+    run_as("x86-64", "+sse2", PANELS, "run")
+
+
+def test_a_panels_products_use_vnni_and_bfloat16_where_they_exist():
+    features = "+avx2,+avx512f,+avx512bw,+avx512vl,+avx512vnni,+avx512bf16"
+    code = " ".join(run_as("cooperlake", features, PANELS, "compile"))
+    assert all(name in code for name in ("vpdpbusd", "vpdpwssd", "vdpbf16ps"))
 
 
 def test_fp16_converts_exactly_without_f16c():
