@@ -178,12 +178,12 @@ def _attend_tiles(
     sums, peak, mass = _load_state(state, head, L, ROWS, BLOCK_W)
     channel = tl.arange(0, BLOCK_W)[None, :]
     raw += head * 2 * raw_cells * L.width
-    raw_values = raw + raw_cells.to(tl.int64) * L.width
+    raw_values = raw + tl.cast(raw_cells, tl.int64) * L.width
     for start in pipelined(0, end - stored, CELLS, num_stages=STAGES):
         index = start + tl.arange(0, CELLS)
         cell = tl.where(index < FIRST, index, index + stored)
         if visible is None:
-            seen = (cell < end)[None, :] & (cell[None, :] <= first_cell + token[:, None])
+            seen = cell[None, :] <= tl.minimum(first_cell + token, end - 1)[:, None]
         else:
             asked = (cell < end) & real[:, None]
             seen = _marked(visible, visible_strides, head, cell, position, asked)

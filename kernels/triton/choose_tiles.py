@@ -83,7 +83,7 @@ def _choose_tiles(
             weight = _with_neighbours(
                 weights, tl.load(listed + index, index < count, 0), pages, REACH
             )
-            times = cut.to(tl.float32, bitcast=True) / tl.maximum(weight, 1e-30)
+            times = tl.cast(cut, tl.float32, bitcast=True) / tl.maximum(weight, 1e-30)
             boost = tl.log2(tl.minimum(tl.maximum(times, 1.0), MAX_TILE_FACTOR))
             tl.store(boosts + task * most + index, boost, index < count)
             start += BLOCK

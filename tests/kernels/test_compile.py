@@ -17,7 +17,6 @@ EVERY_KERNEL = {
     "attend_pages",
 }
 SHARED_BYTES = {"sm_61": 48 * 1024, "gfx942": 64 * 1024, "gfx1100": 64 * 1024}
-SPILLED = {("sm_80", "attend_tiles"): 128}  # bytes, in the short loop over a tile's raw cells
 
 
 @pytest.mark.parametrize(
@@ -33,7 +32,7 @@ def test_every_kernel_compiles(target):
         for name, facts in kernels.items():
             assert facts["shared"] <= SHARED_BYTES.get(target, 99 * 1024), (case, name)
             assert facts["binaries"] == 1, (case, name)
-            assert not tuned or facts["spilled"] <= SPILLED.get((target, name), 0), (case, name)
+            assert not tuned or not facts["spilled"], (case, name)
         for name in {"fetch", "attend"} & kernels.keys() if tuned else ():
             assert kernels[name]["wide_loads"], (case, name)
             assert case == "indices" or not kernels[name]["byte_loads"], (case, name)
@@ -42,8 +41,7 @@ def test_every_kernel_compiles(target):
         assert report["default+"]["attend"]["tensor_cores"]
     for name in ("attend_pages", "attend_tiles") if target in ("sm_80", "sm_89", "sm_90") else ():
         facts = report["default+"][name]
-        assert facts["pipelined"] and facts["tensor_cores"], name
-        assert facts["spilled"] <= SPILLED.get((target, name), 0), name
+        assert facts["pipelined"] and facts["tensor_cores"] and not facts["spilled"], name
     if target == "sm_90":
         assert report["default+"]["scan"]["loop"] <= 300 * WARPS.value  # a turn takes WARPS groups
 
