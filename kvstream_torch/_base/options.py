@@ -52,7 +52,7 @@ class Options:
     backend: str = _option("auto", Affects.KERNELS)
     prefill: str = _option("sparse", Affects.ATTENTION)
     threshold: float = _option(2e-4, Affects.ATTENTION)
-    scan: str = _option("shortlist", Affects.DECODING)
+    scan: str = _option("shortlist", Affects.ATTENTION)
     tail: str = _option("sample", Affects.ATTENTION)
 
     @classmethod

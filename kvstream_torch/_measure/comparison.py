@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.options import Options
+from .._base.options import Affects, Options
 from .._hf.cache import StreamingCache
 from .._hf.states import whole_state
 from .._stream.stats import Stats
@@ -24,9 +24,6 @@ from .intervals import Interval, mean_interval, share_interval
 from .kept import KeptRuns
 from .progress import Progress, silent
 from .recall import Recall, TaskScore, by_depth, outcomes, recall_of, task_score
-
-_POOL_OPTIONS = ("resident", "evict", "half_life")
-_DECODING_OPTIONS = ("stickiness", "scan")
 
 
 @dataclass(frozen=True)
@@ -74,8 +71,8 @@ def _prefill_of(options: Options) -> Options | None:
     """Equal for settings that read a prompt alike. None where they read it densely."""
     if options.prefill == "dense" or not options.limit:
         return None
-    unused = _POOL_OPTIONS + (_DECODING_OPTIONS if options.prefill == "sparse" else ())
-    return replace(options, **{name: getattr(Options, name) for name in unused})
+    unused = Affects.POOL | Affects.DECODING if options.prefill == "sparse" else Affects.POOL
+    return replace(options, **{name: getattr(Options, name) for name in options.affecting(unused)})
 
 
 class _Comparison:

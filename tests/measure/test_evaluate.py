@@ -71,12 +71,13 @@ def test_settings_share_a_prefill_and_a_stored_dense_run():
     tokens = ids[0].tolist()
     dense = pickle.loads(pickle.dumps(run_dense(model, tokens[:1300], tokens[1300:], {})))
     changes = [{}, {"format": "q4"}, {"resident": 256, "evict": "lrfu"}, {"prefill": "dense"}]
+    changes += [{"stickiness": 1}, {"scan": "full"}]  # a tile has a shortlist too
     settings = [Options.parse(**{"budget": 256, "prefill": "sparse"} | c) for c in changes]
     labels = []
     results = list(
         compare(model, dense, settings, False, lambda *bar: labels.append(bar[0]) or silent(*bar))
     )
-    assert labels.count("sparse prefill") == 2
+    assert labels.count("sparse prefill") == 3
     assert results[0].kl == results[2].kl
     assert results[0].stats.device_bytes > results[2].stats.device_bytes
     for options, result in zip(settings[:2], results, strict=False):
