@@ -20,6 +20,7 @@ from .layered import LayeredCache
 
 _LEAST_ROOM = 8192  # positions, over all rows
 _ROOM_STEP = 512
+_MOST_MISFITS = 2
 
 Place = tuple[int, str, Any]  # of a tensor of recurrent state: the layer, its attribute, a key
 
@@ -30,6 +31,7 @@ class StepGraph:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._borrower: Contents | None = None
+        self._misfits = 0  # the borrower's steps in a row that were unlike their rehearsal
         self._warned: set[str] = set()
         self.clear()
 
@@ -63,7 +65,7 @@ class StepGraph:
         if contents.length >= self._room:
             self._spare = []
             self._forget_graph()
-        spare, self._spare, self._borrower = self._spare, [], contents
+        spare, self._spare, self._borrower, self._misfits = self._spare, [], contents, 0
         for layer, buffers in zip(contents.streamed, spare, strict=False):
             layer.exchange_buffers(buffers)
 
@@ -106,6 +108,7 @@ class StepGraph:
         kwargs.pop("attention_mask", None)  # the layers know their own padding
         inputs = {name: value for name, value in kwargs.items() if isinstance(value, Tensor)}
         if self._form not in (None, form := _form(contents, kwargs)):
+            self._misfits = 0 if self._replay else self._misfits + 1
             self._thaw(contents)
         if self._form is None:
             batch = contents.batch
@@ -140,6 +143,8 @@ class StepGraph:
             output = forward(**kwargs)
         in_place = all(tensor is before.get(place) for place, tensor in _states(contents).items())
         self._fault = rehearsal.fault or (None if in_place else "its recurrent state moves")
+        if self._misfits > _MOST_MISFITS:
+            self._fault = self._fault or "its inputs change shape at every step"
         if self._fault:
             self._warn(self._fault)
         return output

@@ -4,7 +4,7 @@
 |---|---|
 | `rotary_changes` | LongRoPE (Phi-3, PhiMoE) and dynamic NTK |
 | `restarts_past` | Phi-3 |
-| `why_not_in_chunks` | Mamba-1 (Jamba, Zamba), RecurrentGemma |
+| `why_not_in_chunks` | Mamba-1 (Jamba, Zamba), RecurrentGemma, Moshi |
 | not `cache_holds_all_state` | RecurrentGemma |
 | `takes_images`, `has_offsets` | any model with a vision tower; Qwen-VL and its like |
 | `looped_layers` | Dory |
@@ -92,10 +92,12 @@ def adds_distance_bias(config: Any) -> bool:
 
 
 def _why_not_in_chunks(model: Any) -> str | None:
-    """In transformers, a call of several tokens starts these from an empty state, with any cache,
-    and says nothing. So Mamba-1 is known by three signs, of which any is enough."""
+    """In transformers, these get a call of several tokens after others wrong, with any cache, and
+    say nothing. So Mamba-1 is known by three signs, of which any is enough."""
     if model.config.model_type == "recurrent_gemma":
         return "its convolutions forget their state in a call of several tokens"
+    if model.config.model_type == "moshi":
+        return "without padding it makes no causal mask, which a later chunk needs"
     parts = list(model.modules())
     files = {sys.modules.get(kind.__module__) for kind in set(map(type, parts))}
     scans = any(hasattr(file, "mamba_selective_scan") for file in files)

@@ -290,10 +290,9 @@ def test_a_bad_request_gets_one_line_before_the_model_loads(command, flags, word
 
 
 def test_output_is_text_and_never_terminal_markup(command, monkeypatch):
-    monkeypatch.setattr(
-        transformers.PreTrainedTokenizerFast, "decode", lambda *_, **__: "\x1b[2J [red]"
-    )
-    assert kvstream(*command, "--prompt", "Hello").out == "\\x1b[2J [red]\n"
+    monkeypatch.setattr("kvstream_torch._text.decoder.Decoder.step", lambda *_: "\x1b[2J [red]")
+    out = kvstream(*command, "--prompt", "Hello", "--max-new-tokens", 1).out
+    assert out == "\\x1b[2J [red]\n"
     assert printable("tab\tand é\n") == "tab\tand é\n"
 
 

@@ -16,13 +16,17 @@ import warnings
 from collections import defaultdict
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from kvstream_torch import StreamingCache
 from kvstream_torch._hf.feeding import cache_keyword, feed
+from kvstream_torch._run.runner import Runner
 from tests.programs.shrinking import DEPTH, outline, tiny_model
+from tests.run.replaying import Graphs
+from tests.run.running import Scripted, run
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 EXACT = {"format": "fp16", "budget": None}
@@ -40,17 +44,8 @@ def chat(model, cache, seed, turns=(PROMPT, 20, 3)):
     for length in turns:
         ids = torch.cat([ids, torch.randint(3, 100, (2, length), generator=random)], 1)
         ids[0, :PADDING] = 0
-        answer = model.generate(
-            ids,
-            attention_mask=(ids != 0).long(),
-            generation_config=transformers.GenerationConfig(
-                max_new_tokens=3, do_sample=False, num_beams=1, pad_token_id=0, use_cache=True
-            ),
-            prefix_allowed_tokens_fn=lambda row, held: [3 + len(held) % 90],
-            output_logits=True,
-            return_dict_in_generate=True,
-            **{cache_keyword(model): cache},
-        )
+        script = {"prefix_allowed_tokens_fn": lambda row, held: [3 + len(held) % 90]}
+        answer = generate(model, cache, ids, 3, **script)
         ids, rows = answer.sequences, [*rows, *answer.logits]
     return torch.stack(rows)
 
@@ -62,6 +57,39 @@ def after_a_rejected_draft(model, cache, seed):
     feed(model, cache, ids[:, 89:])
     cache.crop(-1)
     return feed(model, cache, ids[:, 80:84], keep=4)
+
+
+def questions(model, cache, seed):
+    """Three on one document. Where `cache` is ours the runner answers, with imitated graphs."""
+    random = torch.Generator().manual_seed(seed)
+    document, *own = (
+        torch.randint(3, 100, (n,), generator=random).tolist() for n in (40, 9, 1, 21)
+    )
+    generations = [Scripted(document + question) for question in own]
+    if isinstance(cache, StreamingCache):
+        with pytest.MonkeyPatch.context() as patch:
+            Graphs(patch)
+            run(Runner.open(model, rows=2, context=100, chunk=32, **EXACT), *generations)
+        return torch.cat([each.answered() for each in generations])
+    script = {"prefix_allowed_tokens_fn": lambda row, held: [6 + len(held) - len(ids[0])]}
+    rows = []
+    for each in generations:
+        ids = torch.tensor([each.prompt])
+        rows += generate(model, own_cache(model), ids, each.max_tokens, **script).logits
+    return torch.cat(rows)
+
+
+def generate(model, cache, ids, tokens, **options):
+    return model.generate(
+        ids,
+        attention_mask=(ids != 0).long(),
+        generation_config=transformers.GenerationConfig(
+            max_new_tokens=tokens, do_sample=False, num_beams=1, pad_token_id=0, use_cache=True
+        ),
+        output_logits=True,
+        return_dict_in_generate=True,
+        **{cache_keyword(model): cache} | options,
+    )
 
 
 def own_cache(model):
@@ -120,6 +148,7 @@ def try_model(model_type, attention):
     if model is None:
         return UNTRIED
     compare("a chat", chat, model, expected)
+    compare("the runner", questions, model, questions(model, None, 0))
     cache = StreamingCache(model)
     if not cache.streams:
         return NONE

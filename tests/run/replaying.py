@@ -21,6 +21,12 @@ def tensors(*values):
     return [value for value in tree_leaves(values) if torch.is_tensor(value)]
 
 
+def seen_tolist(tensor, tolist=torch.Tensor.tolist):
+    """On a GPU it begins with a copy, which is an operator. On a CPU no mode would see it."""
+    tensor.any().item()
+    return tolist(tensor)
+
+
 class Recording(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -53,6 +59,7 @@ class Graphs:
         monkeypatch.setattr(graphs, "memory_pool", lambda: None)
         monkeypatch.setattr(graphs, "capture", self.capture)
         monkeypatch.setattr(equal_rows, "is_capturing", lambda device: bool(self.recording))
+        monkeypatch.setattr(torch.Tensor, "tolist", seen_tolist)
         load_kernels("cpu")
         for name, module in list(sys.modules.items()):
             for key, value in vars(module).items() if ".kernels.cpu." in name else ():

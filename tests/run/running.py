@@ -22,6 +22,11 @@ class Scripted(Generation):
         self.logits.append(scores.clone())
         return 5 + len(self.logits)
 
+    def answered(self):
+        if self.error:
+            raise self.error
+        return torch.stack(self.logits)
+
     def check(self, model):
         assert (self.error, self.finish, len(self.tokens)) == (None, "length", self.max_tokens)
         whole = torch.tensor([[*self.prompt, *self.tokens[:-1]]])

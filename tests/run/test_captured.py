@@ -141,10 +141,7 @@ def served(model, prompts, **options):
     runner = Runner.open(model, rows=3, context=800, **SPARSE | options)
     runner.warm_up()
     generations = run(runner, *(Scripted(each, 2 + len(each) % 7) for each in prompts))
-    for each in generations:
-        if each.error:
-            raise each.error
-    return torch.cat([torch.stack(each.logits) for each in generations])
+    return torch.cat([each.answered() for each in generations])
 
 
 @pytest.mark.parametrize(("family", "captures"), [("llama", 3), ("mixtral", 3), ("lfm2", 3)])
