@@ -1,12 +1,14 @@
 PYTHON ?= python3
 OUT ?= gpu-results
 BIN := .venv/bin
+INSTALLED := .venv/.installed
 READY := .venv/.ready
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 .PHONY: demo test lint format gpu-check
 
 # A pool of 2048 cells under a prompt of about 5,000 tokens, so that pages are evicted.
-demo: $(READY)
+demo: $(INSTALLED)
 	$(BIN)/python examples/generate.py --kv-evict lrfu --kv-budget 1024 --kv-resident 2048 \
 		--dump-kv-select trace.bin
 	$(BIN)/python -m kvstream_torch replay trace.bin
@@ -28,7 +30,15 @@ format: $(READY)
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check $(PART) --out "$(OUT)"
 
-$(READY): setup.py constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# The demo installs only what a user would, and the other targets add the tools and the peers.
+$(INSTALLED): setup.py constraints.txt | $(BIN)/python
+	@echo "Installing into .venv; PyTorch can take a few minutes."
+	$(INSTALL) .
 	touch $@
+
+$(READY): setup.py constraints.txt | $(BIN)/python
+	$(INSTALL) ".[dev]"
+	touch $(INSTALLED) $@
