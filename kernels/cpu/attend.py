@@ -11,7 +11,7 @@ from numba import prange
 from torch import Tensor
 
 from ..buffers import PoolBuffers, Query, Selection, StoreBuffers
-from ..layout import FIRST, GROUP, INT8, LOG2_E, SCALE_BLOCK, Layout
+from ..layout import FIRST, GROUP, INT8, LOG2_E, Layout
 from .cells import (
     CODECS,
     Cells,
@@ -21,29 +21,22 @@ from .cells import (
     cells_of,
     digest_address,
     load_queries,
-    page_address,
     queries_of,
     query_cells,
-    row_of,
     sealed_groups,
     viewing,
     window_address,
     window_cell,
 )
-from .codec import decode_key, decode_raw, decode_value, read_scales, write_raw
+from .codec import decode_key, decode_raw, decode_value, read_scales
 from .compile import borrowing, helper, inline, threaded_kernel
 from .fetch import slots_of
 from .simd import (
     LANES,
-    has_feature,
     item,
     keep_loops_rolled,
-    load,
     matrix,
-    memory,
-    multiply_add,
     prefetch,
-    store,
 )
 from .softmax import (
     Softmax,
@@ -56,22 +49,11 @@ from .softmax import (
     round_queries,
     write_partials,
 )
-from .vector_math import LOWEST, Array, aligned_zeros
+from .splits import AHEAD_CELLS, Pages, Source, merge, page_splits, source_of
+from .vector_math import Array, aligned_zeros
 
 _NO_SINKS = np.empty(0, np.float32)
-_SPLIT_CELLS = 256  # the least that is worth a split of its own
-_AHEAD_CELLS = 32  # how far prefetching leads
-_FAST_WORDS = has_feature("avx2")  # one instruction multiplies int16 and adds neighbours
-
-
-class _Pages(NamedTuple):
-    chosen: Array
-    boosts: Array
-    chosen_counts: Array
-    visible: Array
-    data: Array
-    slot_of: Array
-    sampled_past: int  # a query with more cells attends to a sample; 0 if none does
+_PANEL_HEADS = 48  # from so many on, a latent's heads are better off side by side in the lanes
 
 
 class _Tile(NamedTuple):
@@ -79,18 +61,6 @@ class _Tile(NamedTuple):
     values: Array  # [LANES, width]; for a latent, the keys themselves
     key_scales: Array  # [LANES, blocks]
     value_scales: Array
-
-
-class _Source(NamedTuple):
-    """One query's pages."""
-
-    numbers: Array
-    boosts: Array
-    addresses: Array  # with the last repeated, for prefetching
-    visible: Array  # its cells' flags, or empty when it sees them all
-    row: int
-    head: int
-    integers: bool  # its int8 keys are multiplied by its rounded queries
 
 
 @viewing
@@ -104,11 +74,16 @@ def attend(
     buffers: StoreBuffers, pool: PoolBuffers, query: Query, selection: Selection, out: Tensor
 ) -> None:
     partials, *choice = _arrays_of(selection)
-    pages = _Pages(*choice, *slots_of(pool), selection.rule.budget * selection.rule.sample)
+    pages = Pages._make([*choice, *slots_of(pool), selection.rule.budget * selection.rule.sample])
     sinks = _NO_SINKS if query.sinks is None else (query.sinks.float() * LOG2_E).numpy()
     results = partials, out.data_ptr(), CODECS[out.dtype]
     cells = cells_of(buffers, selection.step)
-    _attend(buffers.layout, cells, pages, *queries_of(query), sinks, *results)
+    call = buffers.layout, cells, pages, *queries_of(query), sinks, *results
+    if buffers.layout.latent and partials.shape[4] >= _PANEL_HEADS:
+        from .attend_latent import attend_latent  # only then does it count among the kernels
+
+        return attend_latent(*call)
+    _attend(*call)
 
 
 @threaded_kernel
@@ -116,7 +91,7 @@ def _attend(
     threads: int,
     layout: Layout,
     cells: Cells,
-    pages: _Pages,
+    pages: Pages,
     q: Rows,
     scale: float,
     softcap: float,
@@ -127,13 +102,7 @@ def _attend(
 ) -> None:
     for thread in prange(threads):
         _attend_share(np.int64(thread), threads, layout, cells, pages, q, scale, softcap, partials)
-    _merge(layout, pages.chosen_counts, sinks, partials, out, codec)
-
-
-@inline
-def _page_splits(layout: Layout, count: int, partials: Array) -> int:
-    """Splits depend on the selection alone, so the number of threads never shows in the bits."""
-    return min(-(-count * layout.page // _SPLIT_CELLS), partials.shape[3] - 1)
+    merge(layout, pages.chosen_counts, sinks, partials, out, codec)
 
 
 @helper
@@ -142,7 +111,7 @@ def _attend_share(
     threads: int,
     layout: Layout,
     cells: Cells,
-    pages: _Pages,
+    pages: Pages,
     q: Rows,
     scale: float,
     softcap: float,
@@ -156,16 +125,16 @@ def _attend_share(
     rows = aligned_zeros((2, LANES, layout.width))
     scales = aligned_zeros((2, LANES, layout.key_scales))
     tile = _Tile(rows[0], rows[0 if layout.latent else 1], scales[0], scales[1])
-    addresses = np.empty(pages.chosen.shape[3] + _AHEAD_CELLS, np.int64)
+    addresses = np.empty(pages.chosen.shape[3] + AHEAD_CELLS, np.int64)
     tasks = 0
     for count in pages.chosen_counts.flat:
-        tasks += _page_splits(layout, count, partials) + 1
+        tasks += page_splits(layout, count, partials) + 1
     start, end = tasks * thread // threads, tasks * (thread + 1) // threads
     for entry, head, token in np.ndindex(batch, heads, tokens):
         count = pages.chosen_counts[entry, head, token]
-        splits = _page_splits(layout, count, partials)
+        splits = page_splits(layout, count, partials)
         if start <= splits and end > 0:
-            source = _source(layout, cells, pages, entry, head, token, addresses)
+            source = source_of(layout, cells, pages, entry, head, token, addresses)
             shape = members, layout.head_dim
             load_queries(q, scale, entry, head * members, token, shape, softmax.q)
             if source.integers:
@@ -181,35 +150,10 @@ def _attend_share(
         start, end = start - splits - 1, end - splits - 1
 
 
-@helper
-def _source(
-    layout: Layout, cells: Cells, pages: _Pages, entry: int, head: int, token: int, addresses: Array
-) -> _Source:
-    """A page's address is that of its slot, or else its own in RAM."""
-    keep_loops_rolled()
-    row, table = row_of(cells, entry), cells.table
-    numbers = pages.chosen[entry, head, token, : pages.chosen_counts[entry, head, token]]
-    slots, slot_of = np.int64(pages.data[row, head].ctypes.data), pages.slot_of[row, head]
-    address = slots
-    for index in range(len(numbers) + _AHEAD_CELLS):
-        if index < len(numbers):
-            address = slots + item(slot_of, numbers[index]) * layout.page_bytes
-            if address < slots:
-                address = page_address(layout, table, row, head, numbers[index])
-        addresses[index] = address
-    visible = memory(0, np.uint8)[:0]
-    if pages.visible.size:
-        visible = pages.visible[entry, head % pages.visible.shape[1], token]
-    sampled = 0 < pages.sampled_past < query_cells(cells, entry, token)
-    integers = _FAST_WORDS and sampled and layout.width % SCALE_BLOCK == 0
-    boosts = pages.boosts[entry, head, token]
-    return _Source(numbers, boosts, addresses, visible, row, head, integers)
-
-
 @inline
 def _add_window(
     cells: Cells,
-    source: _Source,
+    source: Source,
     entry: int,
     token: int,
     softcap: float,
@@ -235,7 +179,7 @@ def _add_window(
 def _add_pages(
     layout: Layout,
     table: Array,
-    source: _Source,
+    source: Source,
     share: tuple[int, int],
     softcap: float,
     tile: _Tile,
@@ -243,7 +187,7 @@ def _add_pages(
 ) -> None:
     keep_loops_rolled()
     numbers, boosts, addresses, visible, row, head, integers = source
-    run, lead = min(layout.page, LANES), -(-_AHEAD_CELLS // layout.page)
+    run, lead = min(layout.page, LANES), -(-AHEAD_CELLS // layout.page)
     run_bytes, filled = layout.page_bytes * run // layout.page, 0
     whole = run == LANES and not visible.size and layout.key_codec == layout.value_codec == INT8
     for index in range(*share):
@@ -305,32 +249,3 @@ def _flush(tile: _Tile, count: int, softcap: float, softmax: Softmax) -> int:
     keep_loops_rolled()
     add_floats(softmax, tile.keys, tile.values, count, softcap)
     return 0
-
-
-@helper
-def _merge(
-    layout: Layout, counts: Array, sinks: Array, partials: Array, out: int, codec: int
-) -> None:
-    """`out` is the address of [B, T, H * G, value_dim], in that codec."""
-    keep_loops_rolled()
-    batch, heads, tokens, _, members, _ = partials.shape
-    width = layout.width
-    sums = np.empty(width, np.float32)
-    for entry, head, token, member in np.ndindex(batch, heads, tokens, members):
-        parts = partials[entry, head, token]
-        splits = _page_splits(layout, counts[entry, head, token], partials) + 1
-        peak = sink = sinks[head * members + member] if len(sinks) else LOWEST
-        for split in range(splits):
-            peak = max(peak, parts[split, member, width])
-        mass = np.exp2(sink - peak)
-        sums.fill(0)
-        for split in range(splits):
-            share = np.exp2(parts[split, member, width] - peak)
-            mass += parts[split, member, width + 1] * share
-            for at in range(0, width, LANES):
-                store(
-                    sums, at, multiply_add(load(parts, (split, member, at)), share, load(sums, at))
-                )
-        first = (((entry * tokens + token) * heads + head) * members + member) * layout.value_dim
-        for at in range(layout.value_dim):
-            write_raw(codec, out, first + at, sums[at] / mass)

@@ -16,8 +16,15 @@ from .codec import decode_key, decode_raw, decode_value
 from .compile import helper, inline, threaded_kernel
 from .panels import FAST_INT16, pairs_for, take_task
 from .simd import LANES, load, prefetch, store
-from .tile_softmax import BLOCK, TileSoftmax, add_block, add_int16_block, prepare_queries
-from .vector_math import LOWEST, Array, aligned_zeros
+from .tile_softmax import (
+    BLOCK,
+    TileSoftmax,
+    add_block,
+    add_int16_block,
+    new_tile_softmax,
+    prepare_queries,
+)
+from .vector_math import Array
 
 _NO_SINKS, _CAUSAL = np.empty(0, np.float32), np.empty((0, 0, 0, 0), np.uint8)
 
@@ -101,29 +108,9 @@ def _begin(layout: Layout, call: _Call, q: Rows, head: int, tile: int) -> TileSo
     visible = np.empty((0, 0), np.uint8)
     if call.visible.size:
         visible = call.visible[head % len(call.visible), tile]
-    softmax = TileSoftmax(
-        q=aligned_zeros((panels, width, PANEL)),
-        sums=aligned_zeros((panels, -(-layout.value_dim // LANES) * LANES, PANEL)),
-        peaks=np.full((panels, PANEL), LOWEST, np.float32),
-        masses=aligned_zeros((panels, PANEL)),
-        positions=np.full((panels, PANEL), end - start - 1, np.int64),
-        keys=aligned_zeros((BLOCK, width)),
-        values=aligned_zeros((BLOCK, width)),
-        cells=np.empty(BLOCK, np.int64),
-        boosts=np.zeros(BLOCK, np.float32),
-        logits=aligned_zeros((BLOCK, PANEL)),
-        visible=visible,
-        first_cell=call.first_cell + start,
-        scale=call.scale,
-        softcap=call.softcap,
-        paired=call.paired,
-        q_levels=aligned_zeros((panels * call.in_int16, width // 2, PANEL)),
-        q_units=aligned_zeros((panels, PANEL)),
-        key_units=np.zeros(BLOCK, np.float32),
-        value_units=np.zeros(width, np.float32),
-        factors=aligned_zeros((2, PANEL)),
-        products=aligned_zeros((LANES, PANEL)),
-    )
+    logits, factors = (call.scale, call.softcap), (call.paired, call.in_int16)
+    softmax = new_tile_softmax(panels, width, visible, call.first_cell + start, logits, factors)
+    softmax.positions.fill(end - start - 1)
     rows = np.zeros((members, width), np.float32)
     for position in range(end - start):
         load_queries(q, 1.0, 0, head * members, start + position, (members, layout.head_dim), rows)

@@ -86,6 +86,30 @@ def weigh_pages(
 
 
 @inline
+def weigh_group(
+    layout: Layout,
+    cells: Array,
+    terms: tuple[float, Vec],
+    softcap: float,
+    rough: bool,
+    line: Array,
+    scores: Array,
+    start: int,
+) -> None:
+    """The last stages alone, for one group and block of heads. `terms` is the unit of `cells`, and
+    each head's offset."""
+    store(line, _UNIT, add_quads(zeros()) + terms[0])
+    store(line, _OFFSET, terms[1])
+    _find_peak(cells, line, softcap)
+    if rough and layout.page == LANES and not softcap:
+        _add_roughly(cells, line)
+    else:
+        _exponentiate(cells, line, softcap)
+        _add_pages(layout, cells)
+    _write_scores(layout, cells, line, scores, min(HEAD_BLOCK, len(scores)), start)
+
+
+@inline
 def _find_units(header: Array, q: Array, block: int, line: Array) -> None:
     """The largest q * deviation is 127 units. The offset is the mean key's logit, so far."""
     width = q.shape[1]
@@ -143,6 +167,11 @@ def _multiply(
         for member in range(HEAD_BLOCK if first else 0):
             for at in range(0, GROUP, LANES):
                 store(out, (member, at), load(out, (member, at)) + load(into, (member, at)))
+    _find_peak(out, line, softcap)
+
+
+@inline
+def _find_peak(out: Array, line: Array, softcap: float) -> None:
     best = best_of(out)
     peak = multiply_add(best, load_quad(line, _UNIT), load_quad(line, _OFFSET))
     store(line, _BEST, best)

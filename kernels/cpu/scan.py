@@ -40,6 +40,10 @@ def scan(buffers: StoreBuffers, query: Query, selection: Selection) -> None:
     rule, estimates = selection.rule, estimates_of(selection.estimate)
     if buffers.table.shape[1] * GROUP <= rule.budget:
         return
+    if buffers.layout.latent:
+        from .scan_latent import scan_latent  # only then does it count among the kernels
+
+        return scan_latent(buffers, query, selection)
     if selection.estimate.shortlist.shape[3]:
         shortlist(buffers, query, selection)
     sizes = rule.budget, rule.shortlist, rule.sample

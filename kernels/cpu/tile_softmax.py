@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..tiles import PANEL
-from .compile import borrowing, inline
+from .compile import borrowing, helper, inline
 from .panels import ROUNDER, int16_pairs, multiply, multiply_int16, pair_columns, pair_rows
 from .simd import (
     LANES,
@@ -23,7 +23,7 @@ from .simd import (
     total,
     view,
 )
-from .vector_math import LOWEST, Array, capped, exp2, zeros
+from .vector_math import LOWEST, Array, aligned_zeros, capped, exp2, zeros
 
 BLOCK = 64  # cells: their keys, a panel of queries and its logits fill a first-level cache
 # In int16, a query and a key are scaled to this length, so their product fits in int32. So does
@@ -57,6 +57,42 @@ class TileSoftmax(NamedTuple):
     value_units: Array  # [width]
     factors: Array  # [2, PANEL]: for the earlier sums, and for this block's
     products: Array  # [LANES, PANEL]: some channels of this block's sums
+
+
+@helper
+def new_tile_softmax(
+    panels: int,
+    width: int,
+    visible: Array,
+    first_cell: int,
+    logits: tuple[float, float],
+    factors: tuple[bool, bool],
+) -> TileSoftmax:
+    """`logits` is the scale and the softcap. `factors` says whether they are pairs of bfloat16,
+    and whether some blocks will be in int16."""
+    return TileSoftmax(
+        q=aligned_zeros((panels, width, PANEL)),
+        sums=aligned_zeros((panels, width, PANEL)),
+        peaks=np.full((panels, PANEL), LOWEST, np.float32),
+        masses=aligned_zeros((panels, PANEL)),
+        positions=np.zeros((panels, PANEL), np.int64),
+        keys=aligned_zeros((BLOCK, width)),
+        values=aligned_zeros((BLOCK, width)),
+        cells=np.zeros(BLOCK, np.int64),
+        boosts=np.zeros(BLOCK, np.float32),
+        logits=aligned_zeros((BLOCK, PANEL)),
+        visible=visible,
+        first_cell=np.int64(first_cell),
+        scale=logits[0],
+        softcap=logits[1],
+        paired=factors[0],
+        q_levels=aligned_zeros((panels * factors[1], width // 2, PANEL)),
+        q_units=aligned_zeros((panels, PANEL)),
+        key_units=np.zeros(BLOCK, np.float32),
+        value_units=np.zeros(width, np.float32),
+        factors=aligned_zeros((2, PANEL)),
+        products=aligned_zeros((LANES, PANEL)),
+    )
 
 
 @borrowing

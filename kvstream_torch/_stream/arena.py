@@ -119,7 +119,7 @@ class Arena:
 
     def _occupy(self, chunk: Chunk, index: int) -> Group:
         group = Group(chunk, index)
-        place = _Place(group, self._free.append)  # type: ignore[arg-type]
+        place = _Place(group, self._free.append)
         place.index, place.chunk = index, weakref.ref(chunk)
         chunk.places[index] = place
         return group

@@ -273,7 +273,8 @@ class PackedCache:
             for store in (layer.store for layer in self.layers.values()):
                 missing[store.arena] += sum(store.missing(*item) for item in short.items())
             check_ram(sum(arena.shortfall(count) for arena, count in missing.items()))
-            self._each(lambda layer: (layer.widen(max(short.values())), layer.store.provide(short)))
+            self._each(lambda layer: layer.widen(max(short.values())))
+            self._each(lambda layer: layer.store.provide(short))
             for row, cells in short.items():
                 self._journal.put(
                     self._sequences, row, self._sequence(row)._replace(capacity=cells)

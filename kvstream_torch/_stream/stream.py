@@ -375,7 +375,8 @@ class KVStream(torch.nn.Module):
                 new.hold(old.snapshots(), self._real())
                 old.layer.move_counters(new.layer)
         elif new:
-            self._adopt_shape(new.layer.shape.kv_heads, new.layer.shape.head_dim)
+            shape = new.layer.shape
+            self._adopt_shape(shape.kv_heads, shape.head_dim, shape.latent)
         self._adopt(new)
         if old:
             with working_on(old.device):

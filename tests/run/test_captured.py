@@ -40,7 +40,9 @@ def test_twenty_requests_of_different_lengths_share_one_graph(graphs):
     assert same_bits(captured, answers(model, prompts, disable_compile=True))
 
 
-@pytest.mark.parametrize("family", ["mixtral", "granitemoehybrid", "lfm2", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    "family", ["mixtral", "granitemoehybrid", "lfm2", "qwen3_5_text", "deepseek_v3"]
+)
 def test_experts_and_recurrent_layers_are_captured(graphs, family):
     model, prompts = build(family), [prompt(n) for n in (300, 40, 120)]
     captured = answers(model, prompts)
@@ -144,7 +146,9 @@ def served(model, prompts, **options):
     return torch.cat([each.answered() for each in generations])
 
 
-@pytest.mark.parametrize(("family", "captures"), [("llama", 3), ("mixtral", 3), ("lfm2", 3)])
+@pytest.mark.parametrize(
+    ("family", "captures"), [("llama", 3), ("mixtral", 3), ("lfm2", 3), ("deepseek_v3", 3)]
+)
 def test_the_runner_captures_once_for_each_size(family, captures, monkeypatch, request):
     """Rows that share a pass have graphs for 1, 2 and 3 rows, and the others one each."""
     model, prompts = build(family), [ids(n) for n in torch.randint(1, 400, (12,)).tolist()]
