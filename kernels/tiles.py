@@ -73,7 +73,7 @@ class TilePages(NamedTuple):
     pages: Tensor  # int32 [H or 1, tiles or 1, n]: ascending
     boosts: Tensor  # float32, likewise: log2 of the times that each counts
     counts: Tensor  # int32 [H, tiles]: how much of its list a tile takes
-    sampled: bool = False  # so that 16-bit products add nothing to the error
+    rough: bool = False  # a sample or a format errs far more than 16-bit products would
 
     @classmethod
     def blank(cls, weights: Tensor, quota: Quota) -> Self:

@@ -72,7 +72,7 @@ def attend_tiles(
         skipped=tiles.skipped,
         raw_codec=CODECS[out.dtype],
         paired=pairs_for(out.dtype),
-        in_int16=chosen.sampled and FAST_INT16 and not pairs_for(out.dtype),
+        in_int16=chosen.rough and FAST_INT16 and not pairs_for(out.dtype),
         scale=scale,
         softcap=softcap,
     )

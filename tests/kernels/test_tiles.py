@@ -120,7 +120,7 @@ def test_int16_products_round_about_as_fp16_does(softcap, flat, monkeypatch):
     tiles = tiles_of([60], raw=torch.stack([k[0, :, :36], v[0, :, :36]], 1))
     pages = torch.arange(3, 60, 2, dtype=torch.int32)[None, None]
     counts = torch.tensor([[29], [22]], dtype=torch.int32)
-    chosen = TilePages(pages, (not flat) * 5 * torch.rand(pages.shape), counts, sampled=True)
+    chosen = TilePages(pages, (not flat) * 5 * torch.rand(pages.shape), counts, rough=True)
     query, outs = Query(q[:, :, :20], 0.2, softcap, None), torch.empty(2, 20, 6, 80)
     monkeypatch.setattr("kvstream_torch.kernels.cpu.attend_tiles.FAST_INT16", True)
     for backend, out in zip(("cpu", "reference"), outs, strict=True):

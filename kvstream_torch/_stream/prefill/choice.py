@@ -61,13 +61,13 @@ def _joined(parts: list[TilePages]) -> TilePages:
     pages = [pad(part.pages, (0, most - part.pages.shape[2]), value=NO_PAGE) for part in parts]
     boosts = [pad(part.boosts, (0, most - part.boosts.shape[2])) for part in parts]
     counts = torch.cat([part.counts for part in parts], 1)
-    return TilePages(torch.cat(pages, 1), torch.cat(boosts, 1), counts, parts[0].sampled)
+    return TilePages(torch.cat(pages, 1), torch.cat(boosts, 1), counts, parts[0].rough)
 
 
-def every_page(tiles: Tiles) -> TilePages:
+def every_page(tiles: Tiles, rough: bool = False) -> TilePages:
     pages = torch.arange(tiles.pages, dtype=torch.int32, device=tiles.raw.device)[None, None]
     counts = tiles.bounds[:, 2].repeat(len(tiles.raw), 1)
-    return TilePages(pages, torch.zeros_like(pages, dtype=torch.float32), counts)
+    return TilePages(pages, torch.zeros_like(pages, dtype=torch.float32), counts, rough)
 
 
 def marked_cells(store: Store, tiles: Tiles, named: Tensor) -> tuple[Tensor, TilePages]:
