@@ -44,7 +44,11 @@ setup(
     extras_require={
         "plot": ["matplotlib>=3.8"],
         "serve": SERVE,
+        "vllm": ["vllm==0.35.*"],
         "dev": [*SERVE, *PEERS, "matplotlib>=3.8", *TOOLS],
     },
-    entry_points={"console_scripts": ["kvstream = kvstream_torch._cli:main"]},
+    entry_points={
+        "console_scripts": ["kvstream = kvstream_torch._cli:main"],
+        "vllm.general_plugins": ["kvstream = kvstream_torch._vllm.plugin:register"],
+    },
 )

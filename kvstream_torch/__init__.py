@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ._traces.dump import dump_kv_select
     from ._traces.report import replay
     from ._traces.trace import read_trace
+    from ._vllm.arguments import vllm_args
 
 __all__ = [
     "KVStream",
@@ -26,6 +27,7 @@ __all__ = [
     "plan",
     "read_trace",
     "replay",
+    "vllm_args",
 ]
 
 _HOMES = {
@@ -37,6 +39,10 @@ _HOMES = {
     "plan": "._measure.plan",
     "read_trace": "._traces.trace",
     "replay": "._traces.report",
+    "vllm_args": "._vllm.arguments",
+    # For vLLM's --worker-cls and --middleware. Importing them needs vLLM.
+    "VllmMetrics": "._vllm.metrics",
+    "VllmWorker": "._vllm",
 }
 
 

@@ -17,8 +17,8 @@ TEXT = "\n".join(page.read_text("utf-8") for page in PAGES)
 BLOCKS = re.findall(r"```python\n(.*?)```", TEXT, re.DOTALL)
 
 
-# tests/cli/test_walkthrough.py runs those that name a model.
-@pytest.mark.parametrize("code", [code for code in BLOCKS if "Llama-3.1" not in code], ids=len)
+# tests/cli/test_walkthrough.py runs those that name a model, and tests/vllm those that need vLLM.
+@pytest.mark.parametrize("code", [c for c in BLOCKS if not re.search("Llama-3.1|vllm", c)], ids=len)
 def test_python_blocks_run(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     ids = prompt(200)
@@ -49,7 +49,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_public_names():
     names = ["KVStream", "StreamingCache", "dump_kv_select", "read_trace", "replay"]
-    names += ["enable", "evaluate", "plan"]
+    names += ["enable", "evaluate", "plan", "vllm_args"]
     assert kvstream_torch.__all__ == sorted(names)
     assert all(callable(getattr(kvstream_torch, name)) and name in TEXT for name in names)
 

@@ -12,6 +12,7 @@ from tests.helpers import ROOT
 ORDER = [
     "_cli",
     "_server",
+    "_vllm",
     "_measure",
     "_run",
     "_text",
@@ -71,3 +72,8 @@ def test_no_modules_import_each_other_in_a_circle(edges):
 def test_only_the_adapter_and_those_above_it_import_transformers(edges):
     users = {level(module) for module, target in edges if target.split(".")[0] == "transformers"}
     assert max(users) == ORDER.index("_hf")
+
+
+def test_one_folder_imports_vllm(edges):
+    users = {level(module) for module, target in edges if target.split(".")[0] == "vllm"}
+    assert users == {ORDER.index("_vllm")}

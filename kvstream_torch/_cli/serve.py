@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 from packaging.version import Version
 
 from .._base.options import Options
+from . import serve_vllm
 from .flags.common import cache_options
+from .flags.engine import uses_vllm
 from .flags.running import reuse_options
 from .output import gib, note, print_json
 
@@ -26,6 +28,8 @@ _TRANSFORMERS = "5.27"  # for its response parser
 
 
 def run(args: argparse.Namespace) -> None:
+    if uses_vllm(args):
+        serve_vllm.run(args)
     _check_installed()
     options, reuse = Options.parse(**cache_options(args)), reuse_options(args)
     key = os.environ.get("KVSTREAM_API_KEY") if args.api_key is None else args.api_key

@@ -27,7 +27,7 @@ from .operators import Ticket
 from .snapshot import Snapshot, exported_rows, imported_rows
 from .stats import Stats
 
-_MAX_HEAD_DIM = 512  # and the widest latent, whose keys have some channels more
+MAX_HEAD_DIM = 512  # and the widest latent, whose keys have some channels more
 
 
 class KVStream(torch.nn.Module):
@@ -400,8 +400,8 @@ class KVStream(torch.nn.Module):
         every v must be k[..., :latent], and only k is stored."""
         if not self._rows:
             self._kv_heads = parse_size("kv_heads", kv_heads)
-            self._latent = parse_size("the latent's size", latent, least=0, most=_MAX_HEAD_DIM)
-            self._head_dim = parse_size("head_dim", head_dim, most=_MAX_HEAD_DIM + latent)
+            self._latent = parse_size("the latent's size", latent, least=0, most=MAX_HEAD_DIM)
+            self._head_dim = parse_size("head_dim", head_dim, most=MAX_HEAD_DIM + latent)
 
     def _adopt(self, rows: EqualRows | None, reserved: int = 0) -> None:
         """Takes a new ticket too, so that torch.compile replays no CUDA graph of the old rows."""

@@ -10,6 +10,7 @@ from ..._base.options import REUSE_DEVICE, SEEDS, parse_bytes, parse_size
 from ..._traces.synthetic import PATTERNS, Shape
 from ..output import note
 from .common import add_cache, add_encoding, add_model, add_number, add_plot, add_size
+from .engine import add_engine
 
 _REUSE_RAM = "4g"
 
@@ -59,6 +60,7 @@ def serve(parser: Any) -> None:
     _add_chunk(parser)
     add_cache(parser)
     _add_reuse(parser)
+    add_engine(parser)
     parser.set_defaults(reuse_ram=_REUSE_RAM)
 
 
