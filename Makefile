@@ -4,8 +4,11 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 READY := .venv/.ready
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+VLLM_BIN := .venv-vllm/bin
+VLLM_READY := .venv-vllm/.ready
+VLLM_STANDIN := tests/vllm/standin
 
-.PHONY: demo test lint format gpu-check
+.PHONY: demo test lint format gpu-check vllm-env test-vllm
 
 # A pool of 2048 cells under a prompt of about 5,000 tokens, so that pages are evicted.
 demo: $(INSTALLED)
@@ -15,6 +18,13 @@ demo: $(INSTALLED)
 
 test: lint
 	$(BIN)/python -m pytest -n 2 --dist loadgroup
+
+# Every rank imports vLLM anew, which is several times slower without bytecode.
+test-vllm: $(VLLM_READY)
+	CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= \
+		$(VLLM_BIN)/python -m pytest -n 2 --dist loadfile tests/vllm
+
+vllm-env: $(VLLM_READY)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -42,3 +52,14 @@ $(INSTALLED): setup.py constraints.txt | $(BIN)/python
 $(READY): setup.py constraints.txt | $(BIN)/python
 	$(INSTALL) ".[dev]"
 	touch $(INSTALLED) $@
+
+# vLLM's own wheel on our development torch, without what only CUDA needs. It wants an older
+# transformers and numba than .venv has.
+$(VLLM_READY): setup.py constraints.txt $(VLLM_STANDIN)/pyproject.toml $(VLLM_STANDIN)/requirements.py
+	test -x $(VLLM_BIN)/python || $(PYTHON) -m venv .venv-vllm
+	$(VLLM_BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt torch triton uv
+	$(VLLM_BIN)/uv pip install --quiet --python $(VLLM_BIN)/python --no-deps vllm==0.35.0
+	$(VLLM_BIN)/python $(VLLM_STANDIN)/requirements.py > .venv-vllm/requirements.txt
+	$(VLLM_BIN)/uv pip install --quiet --python $(VLLM_BIN)/python pytest pytest-xdist \
+		--requirement .venv-vllm/requirements.txt --editable . --editable $(VLLM_STANDIN)
+	touch $@

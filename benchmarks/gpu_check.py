@@ -43,6 +43,7 @@ PARTS = {
     "test-kernels": [f"{_TESTS} tests/kernels"],
     "test-stream": [f"{_TESTS} tests/stream"],
     "test-models": [f"{_TESTS} tests/hf tests/run"],
+    "vllm": [f"{_TESTS} -rs tests/vllm"],  # beside stock vLLM; it skips where that is not installed
 }
 
 
