@@ -124,7 +124,7 @@ class Driver:
             self._lend(1)
         end = call.length if call.rows == 1 else last
         while held < last and (stop := reading.chunk_end(held, end)) <= last:
-            self._call(forward, call.part(held, stop, 1, logits=False))
+            self._read_chunk(forward, call.part(held, stop, 1, logits=False))
             reading.reached(self._row)
             self._report(held := stop)
         if call.rows > 1:
@@ -172,9 +172,13 @@ class Driver:
         """Nothing is reused."""
         self._report(held := 0)
         while (stop := held + self._chunk) <= last:
-            forward(**call.part(held, stop, call.rows, logits=False))
+            self._read_chunk(forward, call.part(held, stop, call.rows, logits=False))
             self._report(self._request.prompt_tokens * (held := stop) // call.length)
         return held
+
+    def _read_chunk(self, forward: Forward, kwargs: dict[str, Any]) -> None:
+        self._call(forward, kwargs)
+        self._contents.crop(0)  # layers that record their past for drafts keep it until told
 
     def _can_part(self, call: PromptCall, prompts: list[np.ndarray]) -> bool:
         """Whether rows that were read apart can be joined into a batch again."""
