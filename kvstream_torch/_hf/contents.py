@@ -251,7 +251,8 @@ class Contents:
         del self.layers[len(self._blank) :]  # those that the model has added, and will add again
         reserved = self.passes.reserved if keep_reserve else 0
         for layer, blank in zip(self.layers, self._blank, strict=True):
-            state = detached(blank)
+            with torch.inference_mode(False):  # or a pass outside that mode could not write it
+                state = detached(blank)
             if isinstance(layer, StreamedLayer):
                 state["stream"] = layer.stream
                 layer.stream.reset()
