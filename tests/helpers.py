@@ -52,12 +52,14 @@ def decode(stream, qkv, steps=1, **kwargs):
     return torch.cat(outputs, 2)
 
 
-def dense_attention(q, k, v, visible=None, softcap=None, sinks=None):
-    """In float64. The queries are the last positions."""
+def dense_attention(q, k, v, visible=None, softcap=None, sinks=None, times=None):
+    """In float64. The queries are the last positions, and a cell counts so many `times`."""
     k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     logits = q.double() @ k.mT / q.shape[3] ** 0.5
     if softcap:
         logits = softcap * torch.tanh(logits / softcap)
+    if times is not None:
+        logits = logits + times.log()
     if visible is None:
         visible = q.new_ones(logits.shape[-2:], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
     logits = logits.masked_fill(~visible, -torch.inf)

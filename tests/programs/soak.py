@@ -69,7 +69,7 @@ class Soak:
 
     def attend(self, count):
         q, k, v, mask = self.new_tokens(count)
-        pages = []
+        pages, times = [], None
         with self.streams[0].register_select_hook(lambda selected: pages.append(selected.pages)):
             out, twin = (stream(q, k, v, mask=mask) for stream in self.streams)
         assert same_bits(out, twin)
@@ -79,12 +79,17 @@ class Soak:
         if count == 1 and pages:  # of the sealed cells, only the selected pages
             page = (cells - 17).div(16, rounding_mode="floor")
             sealed = (page >= 0) & (page < (cells[:, -1:] - 80).clamp(min=0) // 64 * 4)
-            selected = (page[:, None, :, None] == pages[0][:, :, None]).any(-1)
+            matches = page[:, None, :, None] == pages[0][:, :, None]  # [batch, heads, cells, pages]
+            selected, rows = matches.any(-1), self.streams[0]._rows
+            boosts = rows.layer.selector.buffers(rows._single, 2).choice.boosts
+            boosts = boosts[..., : matches.shape[3]].where(matches & sealed[:, None, :, None], 0)
+            times = boosts.sum(-1).exp2().repeat_interleave(2, 1)[:, :, None]
             visible &= (selected | ~sealed[:, None]).repeat_interleave(2, 1)[:, :, None]
             assert visible.sum(-1).max() <= BUDGET
         dense = cells.max() <= BUDGET or (count > 16 and self.mode == "dense")
         if (count == 1 or dense) and mask.any():
-            assert relative_error(out, dense_attention(q, *self.kv.unbind(1), visible)) < 0.002
+            expected = dense_attention(q, *self.kv.unbind(1), visible, times=times)
+            assert relative_error(out, expected) < 0.002
 
     def decode(self):
         self.attend(1)
