@@ -29,7 +29,7 @@ def test_caches_take_turns_and_keep_their_best_round(monkeypatch):
 
     def run(model, entrant, prompt, tokens, chunk):
         order.append((entrant.name, chunk))
-        return job.Job(entrant.name, 1, chunk or 77, seconds.pop(0))
+        return job.JobResult(entrant.name, 1, chunk or 77, seconds.pop(0))
 
     monkeypatch.setattr(job, "_run", run)
     entrants = parse_entrants("kvstream,dynamic", Options(), PEERS)

@@ -23,7 +23,7 @@ _QUESTION = "\n\nQuestion: What is the text above about?\nAnswer:"
 
 
 @dataclass(frozen=True)
-class Job:
+class JobResult:
     cache: str
     context: int  # the prompt's tokens
     chunk: int | None = None
@@ -53,13 +53,13 @@ def run_jobs(
     tokens: int,
     rounds: int = 1,
     chunk: int | None = None,
-) -> Iterator[Job]:
+) -> Iterator[JobResult]:
     """Each cache's result as it is ready: `tokens` after the first, one whole job at a time.
 
     With several `rounds` the caches take turns, and each gives its round with the soonest first
     token. `chunk` is ours; each peer gets its own best.
     """
-    best: dict[Entrant, Job] = {}
+    best: dict[Entrant, JobResult] = {}
     for left in reversed(range(rounds)):
         for entrant in entrants:
             before = best.get(entrant)
@@ -67,14 +67,16 @@ def run_jobs(
             try:
                 job = _run(model, entrant, prompt, tokens, before.chunk if before else size)
             except CANNOT_RUN as error:
-                job = Job(entrant.name, len(prompt), skipped=reason(error))
+                job = JobResult(entrant.name, len(prompt), skipped=reason(error))
             best[entrant] = min(job, before or job, key=lambda j: j.first_token_s or torch.inf)
             if not left:
                 yield best[entrant]
 
 
 @torch.inference_mode()
-def _run(model: Any, entrant: Entrant, prompt: list[int], tokens: int, chunk: int | None) -> Job:
+def _run(
+    model: Any, entrant: Entrant, prompt: list[int], tokens: int, chunk: int | None
+) -> JobResult:
     untimed = WARM_UP * entrant.compiled  # these compile, which a user pays for once
     device, room = model.device, len(prompt) + untimed + tokens
     check_context(model, room)
@@ -96,7 +98,7 @@ def _run(model: Any, entrant: Entrant, prompt: list[int], tokens: int, chunk: in
 
     seconds = take_turns({"full": step, "empty": empty.step}, untimed + tokens, device)
     later, floor = seconds["full"][untimed:], seconds["empty"][untimed:]
-    job = Job(
+    job = JobResult(
         cache=entrant.name,
         context=len(prompt),
         chunk=size,
