@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import threading
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -38,17 +39,30 @@ class Server(uvicorn.Server):
         self.worker, self.orders = worker, orders
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
-        """Raises what ended the model's thread, so that a supervisor starts a new process."""
-        self.worker.start()
-        try:
-            super().run(sockets)
-        finally:
-            self.worker.close()
-        if self.worker.error:
-            raise self.worker.error
+        """Raises what ended the runner, so that a supervisor starts a new process.
 
-    async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or self.worker.closed
+        The model stays on the thread that loaded it, and HTTP gets a new one. Once two threads
+        have each started OpenMP's workers, those sleep between kernels, and wake slowly.
+        """
+        failures: list[BaseException] = []
+
+        def serve_http() -> None:
+            try:
+                uvicorn.Server.run(self, sockets)
+            except BaseException as error:
+                failures.append(error)
+            self.worker.runner.close()
+
+        http = threading.Thread(target=serve_http, name="http")  # a daemon, if this thread is one
+        with self.capture_signals():
+            http.start()
+            try:
+                self.worker.run()
+            finally:
+                self.should_exit = True
+                http.join()
+        if failures:
+            raise failures[0]
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await asyncio.to_thread(self.worker.close)  # first, or open replies would hold it up

@@ -1,4 +1,4 @@
-"""The requests in flight, and the thread that runs the model for them."""
+"""The requests in flight, and the runner that answers them."""
 
 import asyncio
 import threading
@@ -23,11 +23,15 @@ class Worker:
         self.rows, self.max_queue = rows, max_queue
         self.jobs: set[Job] = set()  # being tokenised, waiting or running
         self.closed = False
-        self.error: BaseException | None = None  # what ended the thread, if not `close`
-        self._thread = threading.Thread(target=self._run, name="kvstream", daemon=True)
+        self._ended = threading.Event()
 
-    def start(self) -> None:
-        self._thread.start()
+    def run(self) -> None:
+        """Until another thread calls `close`."""
+        try:
+            self.runner.run_forever()
+        finally:
+            self.closed = True
+            self._ended.set()
 
     def admit(self) -> "Job":
         if len(self.jobs) >= self.rows + self.max_queue:
@@ -40,14 +44,7 @@ class Worker:
         """Stops every job, and waits until what they have read is kept."""
         self.closed = True
         self.runner.close()
-        if self._thread.is_alive():
-            self._thread.join()
-
-    def _run(self) -> None:
-        try:
-            self.runner.run_forever()
-        except BaseException as error:
-            self.error, self.closed = error, True
+        self._ended.wait()
 
 
 class Job:
