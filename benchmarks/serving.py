@@ -138,7 +138,16 @@ def main(argv: list[str] | None = None) -> None:
 
     if "kvstream" in args.engines:
         command = [sys.executable, "-m", "kvstream_torch", "serve", "--model", args.model]
-        command += ["--device", "cpu", "--dtype", args.dtype, "--parallel", most]
+        command += [
+            "--device",
+            "cpu",
+            "--dtype",
+            args.dtype,
+            "--parallel",
+            most,
+            "--reuse-ram",
+            "1g",
+        ]
         with server([*command, "--context", CONTEXT + args.long], end) as engine:
             measure(f"kvstream serve, {dtype}", engine, text, args)
             if args.long:

@@ -1,6 +1,7 @@
 """kvstream serve"""
 
 import argparse
+import math
 import os
 import socket
 from dataclasses import asdict
@@ -36,6 +37,7 @@ def run(args: argparse.Namespace) -> None:
     if key is not None and not (key.isascii() and key.isprintable() and key.strip() == key != ""):
         raise ValueError("the API key must be printable ASCII, not empty and with no outer spaces")
     with _bind(args.host, args.port) as listener:  # first, since the port may be taken
+        from .._run.linears import speed_up_linears
         from .._run.runner import Runner
         from .._server.app import Server
         from .._server.guard import Access
@@ -52,8 +54,10 @@ def run(args: argparse.Namespace) -> None:
         if not access.loopback and not key:
             note("note: whoever can reach this port can use the model; set --api-key")
         check_reuse_dir(args.reuse_dir)
+        spare_ram = _spare_ram(checkpoint, options, context, rows, args)
         model = checkpoint.load()
         checkpoint.warm_up(options, context)
+        speed_up_linears(model, spare_ram)
         sizes = {"rows": rows, "context": context, "chunk": args.prefill_chunk}
         runner = Runner.open(model, **sizes, **reuse, **asdict(options))
         runner.warm_up()
@@ -109,9 +113,6 @@ def _context(checkpoint: "Checkpoint", options: Options, args: argparse.Namespac
     context: int = args.context or min(longest, checkpoint.context)
     if not args.context and longest < checkpoint.context:
         note(f"note: memory limits the context to {longest:,} tokens; see kvstream plan")
-    needs = checkpoint.plan(options, context, args.prefill_chunk)
-    if needs.ram_limit and (spare := needs.ram_limit - needs.ram_bytes) < args.reuse_ram:
-        note(f"note: a full context leaves {gib(spare)} GiB of RAM; lower --reuse-ram or --context")
     return context
 
 
@@ -125,3 +126,15 @@ def _rows(
     if (rows := max(needs.most_parallel, 1)) < _ROWS:
         note(f"note: memory limits --parallel to {rows}; a lower --context leaves room for more")
     return rows
+
+
+def _spare_ram(
+    checkpoint: "Checkpoint", options: Options, context: int, rows: int, args: argparse.Namespace
+) -> float:
+    """The bytes that are left beside the model, a full context and the kept prompts."""
+    needs = checkpoint.plan(options, context, args.prefill_chunk, rows)
+    if not needs.ram_limit:
+        return math.inf
+    if (spare := needs.ram_limit - needs.ram_bytes) < args.reuse_ram:
+        note(f"note: a full context leaves {gib(spare)} GiB of RAM; lower --reuse-ram or --context")
+    return float(spare - args.reuse_ram)
