@@ -8,6 +8,7 @@ import torch
 from tqdm import tqdm
 
 from .._base.options import Options
+from .._run.linears import warm_up_linears
 from .._stream.warm_up import AttentionShape, warm_up
 from ..kernels.notice import watching_compiles
 from .output import note
@@ -28,6 +29,7 @@ def compile_kernels(
         with watching_compiles(bar.begin):
             for options, shape in product(settings, dict.fromkeys(shapes)):
                 warm_up(options, shape, dtype, device, tokens)
+            warm_up_linears(dtype, device)
         bar.finish()
     finally:
         bar.close()

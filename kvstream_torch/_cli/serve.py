@@ -124,7 +124,9 @@ def _rows(
         return int(args.parallel)
     needs = checkpoint.plan(options, context, args.prefill_chunk, _ROWS, reuse_options(args))
     if (rows := max(needs.most_parallel, 1)) < _ROWS:
-        note(f"note: memory limits --parallel to {rows}; a lower --context leaves room for more")
+        note(
+            f"note: memory limits --parallel to {rows}; for more, lower --kv-resident or --context"
+        )
     return rows
 
 

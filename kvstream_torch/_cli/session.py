@@ -1,6 +1,7 @@
 """One run of `kvstream generate`: all that can be refused, then the document, then each turn."""
 
 import argparse
+import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
@@ -13,6 +14,7 @@ from .._hf.cache import StreamingCache
 from .._hf.feeding import default_chunk
 from .._hf.saved import save_cache
 from .._run.libraries import open_library
+from .._run.linears import speed_up_linears
 from .._text.answer import Answer
 from .._text.template import Message, Template
 from .._traces.dump import dump_kv_select
@@ -59,13 +61,14 @@ class Session:
         length = len(tokens) + self._room_to_answer(tokens)
         if self.saved:
             self.saved.check(tokens)
-        self.checkpoint.check_fits(
+        needs = self.checkpoint.check_fits(
             self.options, length, chunk=self.chunk, reuse=reuse_options(args)
         )
         check_reuse_dir(args.reuse_dir)
 
         model = self.checkpoint.load()
         self.checkpoint.warm_up(self.options, self.checkpoint.context if args.chat else length)
+        speed_up_linears(model, (needs.ram_limit or math.inf) - needs.ram_bytes)
         began = time.perf_counter()
         with ExitStack() as stack:
             conversation = self._open(model, stack)

@@ -5,6 +5,7 @@ each row. Most checkpoints are also stored as bfloat16, so half of what it reads
 """
 
 from functools import partial
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -23,24 +24,30 @@ def speed_up_linears(model: nn.Module, spare_ram: float) -> None:
     exact = {layer for layer in layers if _is_bfloat16(layer.weight.detach())}
     if (needed := sum(2 * layer.weight.numel() for layer in exact)) > spare_ram and exact:
         size = f"{needed / 2**20:,.0f} MiB"
-        say(f"note: no RAM is left for a faster copy of the weights ({size}); lower --reuse-ram")
+        say(f"note: decoding is slower, since no RAM is left for a copy of the weights ({size})")
         exact = set()
     for layer in layers:
         weight = layer.weight.detach()
         stored = weight.bfloat16() if layer in exact else weight
-        layer.forward = partial(_forward, weight, stored, layer.bias)
-    if layers:
-        linear(torch.zeros(1, WIDTH), torch.zeros(1, WIDTH))  # compiles it
+        layer.forward = partial(_forward, weight, stored, layer.bias)  # type: ignore[method-assign]
 
 
-def _suits(layer: nn.Module) -> bool:
+def warm_up_linears(dtype: torch.dtype, device: torch.device) -> None:
+    """Compiles the kernel, if such a model would use it."""
+    if _has_kernel(dtype, device):
+        linear(torch.zeros(1, WIDTH), torch.zeros(1, WIDTH))
+
+
+def _has_kernel(dtype: torch.dtype, device: torch.device) -> bool:
+    return dtype == torch.float32 and device.type == "cpu" and has_feature("avx2")
+
+
+def _suits(layer: nn.Module) -> TypeGuard[nn.Linear]:
     return (
-        has_feature("avx2")
-        and type(layer) is nn.Linear
+        type(layer) is nn.Linear
         and "forward" not in vars(layer)  # accelerate's hooks
         and type(weight := layer.weight) is nn.Parameter  # not a quantised subclass
-        and weight.is_cpu
-        and weight.dtype == torch.float32
+        and _has_kernel(weight.dtype, weight.device)
         and weight.is_contiguous()
         and weight.shape[1] % WIDTH == 0
     )
