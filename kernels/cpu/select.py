@@ -22,8 +22,8 @@ from .ranking import as_rank, count_from, fill, list_from, softmax_mass, take_to
 from .simd import LANES, at_least, larger, load, smaller, splat, store, total, view, where
 from .vector_math import Array, first_lanes, log2, zeros
 
-draw, most_pages, share_floor = map(inline, (rules.draw, rules.most_pages, rules.share_floor))
-emphasis_rate = inline(rules.emphasis_rate)
+draw, most_pages = inline(rules.draw), inline(rules.most_pages)
+share_floor, emphasis_rate = inline(rules.share_floor), inline(rules.emphasis_rate)
 
 
 class _Arrays(NamedTuple):

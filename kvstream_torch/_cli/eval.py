@@ -52,7 +52,8 @@ def run(args: argparse.Namespace) -> None:
     kept = None if args.keep is None else KeptRuns(args.keep, model, prompt)
     scored = tokens[context : context + args.tokens + 1]
     dense = run_dense(model, prompt, scored, tasks, progress, kept)
-    rows, evaluations = [], compare(model, dense, settings, not args.no_split, progress, kept)
+    rows: list[dict[str, Any]] = []
+    evaluations = compare(model, dense, settings, not args.no_split, progress, kept)
     for options, evaluation in zip(settings, evaluations, strict=True):
         rows.append(
             {"label": _label(options, lists), "options": asdict(options)} | _row(evaluation)

@@ -86,7 +86,7 @@ class SharedLayer(DynamicLayer):
         return query_length, Offset.STREAMED
 
 
-class Span(NamedTuple):
+class RowTokens(NamedTuple):
     """One row's part in a pass."""
 
     row: int
@@ -170,7 +170,7 @@ class SharedPasses:
             self._graph_for(rows)
 
     @torch.inference_mode()
-    def run(self, spans: Sequence[Span]) -> list[Tensor]:
+    def run(self, spans: Sequence[RowTokens]) -> list[Tensor]:
         """Each span's logits, valid until the next pass. If it raises, no row has changed."""
         cache, feeds = self.cache, [(span.row, len(span.tokens)) for span in spans]
         ids = [token for span in spans for token in span.tokens]
@@ -190,7 +190,7 @@ class SharedPasses:
         ends = accumulate(span.logits for span in spans)
         return [logits[end - span.logits : end] for span, end in zip(spans, ends, strict=True)]
 
-    def _wanted(self, spans: Sequence[Span]) -> Tensor:
+    def _wanted(self, spans: Sequence[RowTokens]) -> Tensor:
         ends = accumulate(len(span.tokens) for span in spans)
         places = [
             at for s, end in zip(spans, ends, strict=True) for at in range(end - s.logits, end)

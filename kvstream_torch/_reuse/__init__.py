@@ -1,1 +1,1 @@
-"""`enable`, and the prompts that it keeps in RAM and on disk."""
+"""The prompts that have been read, kept in RAM and on disk."""

@@ -22,13 +22,13 @@ from .._hf.step_graph import StepGraph
 from .._reuse.library import Library
 from .generation import Generation
 from .prompt_call import PromptCall
-from .reading import Reading, Source
+from .reading import Reading, ScopedLibrary
 from .rows import CacheRow
 from .runner import Runner
 
 
 @dataclass
-class Request:
+class GenerateRequest:
     """What a caller wants of a call of `generate`, and what came of it. The counts are sums over
     the caller's rows, without padding."""
 
@@ -41,7 +41,7 @@ class Request:
 class Driver:
     def __init__(
         self,
-        request: Request,
+        request: GenerateRequest,
         library: Library,
         graph: StepGraph | None,
         chunk: int,
@@ -55,7 +55,7 @@ class Driver:
         self._given, self._state = given, ModelState(self._contents.origin.model)
         self._prompted = False
         self._reading: Reading | None = None  # while the cache holds one sequence to keep
-        self._source: Source | None = None  # while it holds any
+        self._source: ScopedLibrary | None = None  # while it holds any
 
     def __call__(self, forward: Forward, kwargs: dict[str, Any]) -> Any:
         if not self._prompted:
@@ -187,10 +187,10 @@ class Driver:
         streams_all = bool(contents.streamed) and not contents.needs_checkpoints
         return plain and streams_all
 
-    def _source_for(self, call: PromptCall) -> Source | None:
+    def _source_for(self, call: PromptCall) -> ScopedLibrary | None:
         regime = self._contents.traits.regime(self._contents.rotated_as)
         scope = self._library.scope(self._state, regime, call.has_token_types)
-        return Source(self._library, scope, regime) if scope else None
+        return ScopedLibrary(self._library, scope, regime) if scope else None
 
     def _lend(self, rows: int) -> None:
         if self._graph and rows:

@@ -27,7 +27,7 @@ class Resumption(NamedTuple):
         return {index: snapshot.cut(self.length) for index, snapshot in self.snapshots.items()}
 
 
-class Row(Protocol):
+class CacheRow(Protocol):
     """Where one sequence's cache lives while it runs."""
 
     @property
@@ -41,7 +41,7 @@ class Row(Protocol):
     def checkpoint(self) -> dict[int, State]: ...
 
 
-class Source(NamedTuple):
+class ScopedLibrary(NamedTuple):
     """Where a prompt may resume from, and is kept."""
 
     library: Library
@@ -49,7 +49,7 @@ class Source(NamedTuple):
     regime: str
 
     def keep(
-        self, row: Row, tokens: Sequence[int] | np.ndarray, checkpoints: Checkpoints | None
+        self, row: CacheRow, tokens: Sequence[int] | np.ndarray, checkpoints: Checkpoints | None
     ) -> None:
         """`checkpoints` are the earlier ones, or None for a model that needs none."""
         if not (length := row.reusable(self.regime)):
@@ -69,7 +69,7 @@ class Reading:
 
     def __init__(
         self,
-        source: Source | None,
+        source: ScopedLibrary | None,
         skippable: np.ndarray,
         stateful: bool,
         chunk: int,
@@ -94,14 +94,14 @@ class Reading:
         """Where the chunk that follows `held` tokens ends, at `end` or before."""
         return min([held + self._chunk, end, *(n for n in self.stops | self._marks if n > held)])
 
-    def reached(self, row: Row) -> None:
+    def reached(self, row: CacheRow) -> None:
         """To be called whenever the row has moved on, in the prompt or in the answer."""
         if self._source and self.checkpoints is not None:
             length, newest = row.length, max([self._answer_from, *self.checkpoints])
             if length in self._marks or length // CHECKPOINT_TOKENS > newest // CHECKPOINT_TOKENS:
                 self.checkpoints[length] = self.checkpoints.get(length) or row.checkpoint()
 
-    def keep(self, row: Row, tokens: Sequence[int] | np.ndarray) -> None:
+    def keep(self, row: CacheRow, tokens: Sequence[int] | np.ndarray) -> None:
         """Gives the library what the row holds of these tokens."""
         if self._source:
             self._source.keep(row, tokens, self.checkpoints)

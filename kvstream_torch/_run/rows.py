@@ -13,7 +13,7 @@ from .._base.tensors import on_device
 from .._hf.cache import StreamingCache
 from .._hf.contents import Contents
 from .._hf.identity import ModelState
-from .._hf.shared import SharedModel, SharedPasses, Span
+from .._hf.shared import RowTokens, SharedModel, SharedPasses
 from .._hf.states import State
 from .._hf.step_graph import StepGraph
 from .._stream.packed import PackedCache
@@ -22,7 +22,7 @@ from .._stream.stats import Stats, combined
 from .reading import Resumption
 
 
-class Piece(NamedTuple):
+class Portion(NamedTuple):
     """One sequence's part in a pass."""
 
     row: Any
@@ -106,9 +106,9 @@ class SharedRows:
     def close(self, row: PackedRow) -> None:
         self._cache.release(row.number)
 
-    def run(self, pieces: Sequence[Piece]) -> list[Tensor]:
+    def run(self, pieces: Sequence[Portion]) -> list[Tensor]:
         return self._passes.run(
-            [Span(each.row.number, each.tokens, each.logits) for each in pieces]
+            [RowTokens(each.row.number, each.tokens, each.logits) for each in pieces]
         )
 
     def warm_up(self) -> None:
@@ -166,7 +166,7 @@ class SeparateRows:
             graph.take_back()
             cache.reset()  # now, though a traceback may still refer to it
 
-    def run(self, pieces: Sequence[Piece]) -> list[Tensor]:
+    def run(self, pieces: Sequence[Portion]) -> list[Tensor]:
         ((row, start, tokens, wanted, prompt_length),) = pieces
         (cache, graph), traits = self._open[id(row.cache)], self._traits
         places = range(start, start + len(tokens))

@@ -20,7 +20,7 @@ from .._reuse.library import Library
 from .._stream.stats import Stats
 from .generation import Finish, Generation
 from .libraries import open_library
-from .reading import Reading, Source
+from .reading import Reading, ScopedLibrary
 from .rows import SeparateRows, SharedRows, rows_for
 from .running import Running, Waiting
 
@@ -255,7 +255,7 @@ class Runner:
     def _start(self, waited: Waiting) -> Running:
         generation, library = waited.generation, self._library
         scope = library.scope(self._state, waited.regime) if library and self._resumes else None
-        source = Source(library, scope, waited.regime) if library and scope else None
+        source = ScopedLibrary(library, scope, waited.regime) if library and scope else None
         skippable = waited.prompt[: generation.skippable]
         reading = Reading(source, skippable, self._stateful, self._chunk, generation.stops)
         start = max(reading.resumption(), waited.inherited, key=lambda each: each.length)

@@ -10,7 +10,7 @@ from .._hf.traits import Traits
 from ..kernels.layout import MAX_QUERIES
 from .generation import Generation
 from .reading import Reading, Resumption
-from .rows import Piece
+from .rows import Portion
 
 _LEAST_SHARED = 16  # tokens that are worth waiting for
 
@@ -77,14 +77,14 @@ class Running:
             checkpoint = checkpoints.get(length, {})
         return Resumption(length, self.row.snapshots(), checkpoint) if length else Resumption()
 
-    def piece(self) -> Piece:
+    def piece(self) -> Portion:
         """What to feed next."""
         generation, held = self.generation, self.held
         end = self._chunk_end(held) if self.unread else held + 1
         scored = generation.on_scores and generation.score_from <= held and not generation.tokens
         answers = generation.max_tokens and end == len(self.tokens)
         logits = end - held if scored else int(bool(answers))
-        return Piece(self.row, held, self.tokens[held:end], logits, self._prompt_length)
+        return Portion(self.row, held, self.tokens[held:end], logits, self._prompt_length)
 
     def _chunk_end(self, held: int) -> int:
         generation, options = self.generation, self._options
@@ -100,7 +100,7 @@ class Running:
             end = min(end, max(options.limit, held + MAX_QUERIES))
         return min(end, held + self.MOST_SCORED)
 
-    def took(self, piece: Piece, logits: Tensor) -> None:
+    def took(self, piece: Portion, logits: Tensor) -> None:
         """Follows a pass. If the generation is complete, this sets its `finish`."""
         generation = self.generation
         held = self.held = piece.start + len(piece.tokens)

@@ -15,10 +15,10 @@ from .._hf.seams import install_driving
 from .._hf.step_graph import StepGraph
 from .._reuse.library import Library
 from .._stream.stats import Stats
-from .driver import Driver, Request
+from .driver import Driver, GenerateRequest
 from .enabled_generate import EnabledGenerate, prompt_shape, setting, with_a_cache
 from .libraries import open_library
-from .reading import Source
+from .reading import ScopedLibrary
 from .rows import CacheRow
 
 _OTHER_OPTIONS = "this cache has other options than enable was given; use the same"
@@ -72,7 +72,7 @@ class Switch:
     def __init__(self, model: Any, options: Options, library: Library, chunk: int | None) -> None:
         self._model, self._options, self._library, self._chunk = model, options, library, chunk
         self._lock = threading.RLock()  # requests take turns
-        self._requests: dict[int, Request] = {}  # of the threads that are in `request`
+        self._requests: dict[int, GenerateRequest] = {}  # of the threads that are in `request`
         self._graphs: list[StepGraph] = []  # idle. A second is made if `generate` calls itself
         self._totals = ReuseStats()
         install_driving(model)
@@ -106,7 +106,7 @@ class Switch:
         self,
         on_chunk: Callable[[int, int], object] | None = None,
         cache: StreamingCache | None = None,
-    ) -> Iterator[Request]:
+    ) -> Iterator[GenerateRequest]:
         """Follows this thread's call of `generate` in the block, and gives `.reused` and `.cache`.
 
         `on_chunk(held, total)` is called after resuming and after each chunk of the prompt, and
@@ -115,7 +115,7 @@ class Switch:
         if cache is not None and cache.contents.options != self._options:
             raise ValueError(_OTHER_OPTIONS)
         thread = threading.get_ident()
-        outer, self._requests[thread] = self._requests.get(thread), Request(on_chunk, cache)
+        outer, self._requests[thread] = self._requests.get(thread), GenerateRequest(on_chunk, cache)
         try:
             yield self._requests[thread]
         finally:
@@ -136,12 +136,12 @@ class Switch:
                 raise ValueError("another model or adapter filled this cache; prefill it again")
             if scope := self._library.scope(state, regime):
                 checkpoints: Any = {} if contents.needs_checkpoints else None
-                Source(self._library, scope, regime).keep(
+                ScopedLibrary(self._library, scope, regime).keep(
                     CacheRow(cache), ids[0].numpy(), checkpoints
                 )
 
     def _run(self, generate: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
-        model, request = self._model, self._requests.get(threading.get_ident()) or Request()
+        model, request = self._model, self._requests.get(threading.get_ident()) or GenerateRequest()
         kwargs = with_a_cache(model, kwargs)
         chunk = setting(model, kwargs, "prefill_chunk_size")
         if chunk is not None:
@@ -172,7 +172,7 @@ class Switch:
             graph.take_back()
             self._graphs = [graph]
 
-    def _count(self, request: Request) -> None:
+    def _count(self, request: GenerateRequest) -> None:
         assert request.cache is not None
         self._totals = ReuseStats(
             **asdict(request.cache.stats()),

@@ -15,18 +15,18 @@ from .orders import Order
 _FOLLOWED_TOKENS = 32  # of a prompt: enough for the decoder to find its last whole character
 
 
-class Piece(NamedTuple):
+class Delta(NamedTuple):
     choice: int
     field: str | None = None  # "content", "reasoning_content" or "tool_calls"; None is the last
     value: Any = None
     scores: Sequence[Scored] = ()  # of the tokens since the piece before
 
 
-class Choice:
+class ChoiceWriter:
     """Once it is submitted, its methods and `send` run on the runner's thread."""
 
     def __init__(
-        self, tokenizer: Any, order: Order, index: int, send: Callable[[Piece], object]
+        self, tokenizer: Any, order: Order, index: int, send: Callable[[Delta], object]
     ) -> None:
         self.index, self._order, self._send = index, order, send
         prompt_index, sample = divmod(index, order.request.n or 1)
@@ -101,4 +101,4 @@ class Choice:
 
     def _emit(self, field: str | None, value: Any) -> None:
         scores, self._scores = self._scores, []
-        self._send(Piece(self.index, field, value, scores))
+        self._send(Delta(self.index, field, value, scores))

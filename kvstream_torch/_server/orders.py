@@ -14,7 +14,7 @@ from .._text.decoder import Decoder
 from .._text.template import Template, continued_field, text_tokens
 from .chat.history import conversation, reasoning_in_content, tool_description
 from .chat.reader import Reader
-from .chat.rules import Rules, content_schema
+from .chat.rules import ReplyRules, content_schema
 from .chat.style import Style
 from .errors import ApiError, blaming
 from .grammar import Lark, Matcher, read_vocabulary
@@ -27,7 +27,7 @@ _SAMPLING = {"temperature", "top_k", "top_p", "min_p", "logit_bias"}
 _SAMPLING |= {"repetition_penalty", "presence_penalty", "frequency_penalty"}
 
 
-class Prompt(NamedTuple):
+class OrderedPrompt(NamedTuple):
     tokens: list[int]
     most: int  # new tokens
     text: str = ""  # a completion's, if it is echoed or its answer has logprobs
@@ -37,7 +37,7 @@ class Prompt(NamedTuple):
 @dataclass
 class Order:
     request: Request
-    prompts: list[Prompt]
+    prompts: list[OrderedPrompt]
     sampling: Sampling
     ends: Ends
     vocabulary: LLTokenizer | None = None  # for logprobs
@@ -70,7 +70,7 @@ class Orders:
         return order
 
     def _for_chat(self, request: ChatRequest) -> Order:
-        rules = Rules.of(request)
+        rules = ReplyRules.of(request)
         tokens, continued = self._chat_tokens(request)
         order = self._order(request, [self._prompt(tokens, "messages", request, self.context)])
         style = self.style if request.tools else self.style.without_tools()
@@ -149,7 +149,7 @@ class Orders:
                 order.matcher = Matcher.compile(self._vocabulary, grammar)
         return order
 
-    def _text_prompt(self, given: str | list[int], request: TextRequest) -> Prompt:
+    def _text_prompt(self, given: str | list[int], request: TextRequest) -> OrderedPrompt:
         tokens = text_tokens(self.tokenizer, given) if isinstance(given, str) else given
         prompt = self._prompt(tokens, "prompt", request, _TEXT_TOKENS)
         if not request.echo and request.alternatives is None:
@@ -164,7 +164,9 @@ class Orders:
         text = given if isinstance(given, str) else "".join(pieces) + decoder.flush()
         return prompt._replace(text=text, offsets=offsets[:-1])
 
-    def _prompt(self, tokens: list[int], param: str, request: Request, default: int) -> Prompt:
+    def _prompt(
+        self, tokens: list[int], param: str, request: Request, default: int
+    ) -> OrderedPrompt:
         limits = request.max_completion_tokens, request.max_tokens, default
         wanted = next(limit for limit in limits if limit is not None)
         if not tokens:
@@ -176,9 +178,9 @@ class Orders:
             )
             raise ApiError(400, message, param, "context_length_exceeded")
         self._check_ids(param, tokens)
-        return Prompt(tokens, min(wanted, self.context - len(tokens)))
+        return OrderedPrompt(tokens, min(wanted, self.context - len(tokens)))
 
-    def _order(self, request: Request, prompts: list[Prompt]) -> Order:
+    def _order(self, request: Request, prompts: list[OrderedPrompt]) -> Order:
         sampling = Sampling.of(self.generation_config, **request.model_dump(include=_SAMPLING))
         ends = Ends.of(self.tokenizer, self.generation_config)
         return Order(request, prompts, sampling, ends.joined(Ends(strings=tuple(request.stops))))

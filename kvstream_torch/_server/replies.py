@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from . import logprobs
-from .choice import Piece
+from .choice import Delta
 from .errors import ApiError
 from .worker import Job
 
@@ -45,7 +45,7 @@ class Reply:
             head["object"] = "chat.completion.chunk"
             for index in range(request.n or 1):
                 opening = {"delta": {"role": "assistant", "content": "", "refusal": None}}
-                yield _event(head | {"choices": [self._choice(Piece(index, "content"), opening)]})
+                yield _event(head | {"choices": [self._choice(Delta(index, "content"), opening)]})
         while True:
             try:
                 async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
@@ -63,13 +63,13 @@ class Reply:
             yield _event(head | {"choices": [], "usage": job.usage()})
         yield "data: [DONE]\n\n"
 
-    def _delta(self, piece: Piece) -> dict[str, Any]:
+    def _delta(self, piece: Delta) -> dict[str, Any]:
         if not self.chat:
             return {"text": piece.value or ""}
         value = [piece.value] if piece.field == "tool_calls" else piece.value
         return {"delta": {piece.field: value} if piece.field else {}}
 
-    def _whole_choice(self, pieces: Sequence[Piece]) -> dict[str, Any]:
+    def _whole_choice(self, pieces: Sequence[Delta]) -> dict[str, Any]:
         def values(field: str) -> list[Any]:
             return [piece.value for piece in pieces if piece.field == field]
 
@@ -85,7 +85,7 @@ class Reply:
             message["content"] = text or None
         return self._choice(last, {"message": message})
 
-    def _choice(self, piece: Piece, content: dict[str, Any]) -> dict[str, Any]:
+    def _choice(self, piece: Delta, content: dict[str, Any]) -> dict[str, Any]:
         vocabulary = self.job.order.vocabulary
         form = logprobs.for_chat if self.chat else logprobs.for_text
         return {

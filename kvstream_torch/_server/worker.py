@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._run.runner import Runner
-from .choice import Choice, Piece
+from .choice import ChoiceWriter, Delta
 from .errors import ApiError, failed, stopped
 from .orders import Order
 
@@ -53,10 +53,10 @@ class Job:
     def __init__(self, worker: Worker) -> None:
         self._worker, self._began = worker, time.perf_counter()
         self._loop = asyncio.get_running_loop()
-        self._pieces: asyncio.Queue[Piece | ApiError | None] = asyncio.Queue()
+        self._pieces: asyncio.Queue[Delta | ApiError | None] = asyncio.Queue()
         self._ended = 0
         self._outcome = "the client left"
-        self.choices: list[Choice] = []
+        self.choices: list[ChoiceWriter] = []
 
     def start(self, order: Order) -> None:
         """Only as many choices as can run are submitted, so other requests get their turn."""
@@ -64,7 +64,7 @@ class Job:
         for _ in range(self._worker.rows):
             self._submit_next()
 
-    async def next_piece(self) -> Piece | None:
+    async def next_piece(self) -> Delta | None:
         """None follows the last one."""
         if isinstance(piece := await self._pieces.get(), ApiError):
             raise piece
@@ -100,17 +100,19 @@ class Job:
     def _submit_next(self) -> None:
         worker = self._worker
         if self in worker.jobs and len(self.choices) < self._count:
-            self.choices.append(Choice(worker.tokenizer, self.order, len(self.choices), self._send))
+            self.choices.append(
+                ChoiceWriter(worker.tokenizer, self.order, len(self.choices), self._send)
+            )
             try:
                 worker.runner.submit(self.choices[-1].generation)
             except RuntimeError:  # it has been closed
                 self._end(stopped())
 
-    def _send(self, piece: Piece) -> None:
+    def _send(self, piece: Delta) -> None:
         """The runner's thread calls this one."""
         self._loop.call_soon_threadsafe(self._receive, piece)
 
-    def _receive(self, piece: Piece) -> None:
+    def _receive(self, piece: Delta) -> None:
         choice = self.choices[piece.choice]
         if piece.field:
             self._pieces.put_nowait(piece)

@@ -25,7 +25,7 @@ from .sequences import Sequences
 from .support import refusal
 
 
-class Passes:
+class WorkerPasses:
     """The open pass of a worker's cache. vLLM also runs passes of no request, to measure, compile
     and capture. Those have no plan, or one of idle rows."""
 
@@ -100,7 +100,7 @@ class Streamed:
         self.shape, self.scale, self.kv_cache_dtype = shape, scale, kv_cache_dtype
         self.num_kv_heads, self.num_heads, self.head_size = shape[:3]  # vLLM reads these
         # The worker sets these once the cache exists.
-        self.passes: Passes | None = None
+        self.passes: WorkerPasses | None = None
         self.index = 0  # of the cache's layer
         self.reader = 0  # among the model layers that share it; the first appends
         self.is_shared = False
@@ -167,7 +167,7 @@ class StreamingAttention(Streamed, AttentionImpl):
 
 
 class PassBuilder(AttentionMetadataBuilder):
-    """The plan stays with `Passes`, so vLLM's metadata for our layers is None."""
+    """The plan stays with `WorkerPasses`, so vLLM's metadata for our layers is None."""
 
     def __init__(
         self, spec: Any, names: list[str], config: VllmConfig, device: torch.device

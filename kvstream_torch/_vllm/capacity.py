@@ -24,7 +24,7 @@ _ROW_GROUPS = GROWTH // GROUP + 2
 _PADDING = 1.25  # vLLM pads the layers that it caches to equal groups
 
 
-class StreamedLayer(NamedTuple):
+class LayerNeeds(NamedTuple):
     shape: LayerShape
     query_heads: int
     readers: int  # model layers that attend to its keys
@@ -74,7 +74,7 @@ class Capacity:
 
 
 def measure_rank(
-    layers: Sequence[StreamedLayer],
+    layers: Sequence[LayerNeeds],
     context: int,
     machine: str,
     available: Bytes,

@@ -13,8 +13,8 @@ from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 from .._base.options import Options
 from .._stream.layer import LayerShape
 from .._stream.warm_up import warm_up
-from .backend import Passes, Streamed
-from .capacity import Capacity, StreamedLayer
+from .backend import Streamed, WorkerPasses
+from .capacity import Capacity, LayerNeeds
 from .latent import LatentAttention
 from .manager import StreamingManager
 from .support import check_layers
@@ -42,21 +42,21 @@ class StreamedLayers:
         self._numbers = dict(zip(writers, _numbers(writers), strict=True))
 
     @property
-    def streamed(self) -> dict[int, StreamedLayer]:
+    def streamed(self) -> dict[int, LayerNeeds]:
         readers, streamed = Counter(self._sources.values()), {}
         for name, number in self._numbers.items():
             own = self.modules[name].impl.shape
             shape = LayerShape(
                 self.options, own.kv_heads, own.head_dim, self.dtype, self.device, own.latent
             )
-            streamed[number] = StreamedLayer(shape, own.query_heads, readers[name])
+            streamed[number] = LayerNeeds(shape, own.query_heads, readers[name])
         return streamed
 
     def warm_up(self, tokens: int) -> None:
         for shape in dict.fromkeys(layer.impl.shape for layer in self.modules.values()):
             warm_up(self.options, shape, self.dtype, self.device, tokens)
 
-    def connect(self, passes: Passes) -> None:
+    def connect(self, passes: WorkerPasses) -> None:
         readers: Counter[str] = Counter()
         for name, source in self._sources.items():
             attention = self.modules[name].impl

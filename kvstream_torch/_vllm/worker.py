@@ -27,7 +27,7 @@ from .._stream.stats import Stats
 from .._traces.dump import dump_kv_select
 from ..kernels.layout import GROUP, round_up
 from .arguments import KEY, Settings
-from .backend import Passes
+from .backend import WorkerPasses
 from .capacity import Bytes, Limits, fit_capacity, measure_rank
 from .layers import StreamedLayers, declared
 from .manager import StreamingManager
@@ -54,7 +54,9 @@ class VllmWorker(Worker):
         self.settings = Settings.parse(vllm_config.additional_config.get(KEY, {}))
         check_config(vllm_config)
         vllm_config.cache_config.enable_extensible_kv_cache = False
-        self.passes: Passes | None = None  # also None on a pipeline stage with no layer of ours
+        self.passes: WorkerPasses | None = (
+            None  # also None on a pipeline stage with no layer of ours
+        )
         self._serving = False
         self._dump = ExitStack()
         super().__init__(vllm_config, *args, **kwargs)
@@ -126,7 +128,9 @@ class VllmWorker(Worker):
                     "kvstream waits for the device before each pass, to learn which drafts were "
                     "rejected. With --no-async-scheduling the scheduler knows, and waits instead."
                 )
-            self.passes = Passes(Sequences(cache, self.capacity.block_size, caching), lengths_lag)
+            self.passes = WorkerPasses(
+                Sequences(cache, self.capacity.block_size, caching), lengths_lag
+            )
             self.layers.connect(self.passes)
         managers = [group.manager_cls for group in kv_cache_config.kv_cache_groups]
         self._block_table = managers.index(StreamingManager)

@@ -16,7 +16,9 @@ class Decoder(torch.nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.streams = torch.nn.ModuleList(KVStream(2, 32, **SPARSE, stickiness=1) for _ in range(2))
+        self.streams = torch.nn.ModuleList(
+            KVStream(2, 32, **SPARSE, stickiness=1) for _ in range(2)
+        )
 
     def forward(self, q, k, v):
         start = self.streams[0].length

@@ -7,7 +7,7 @@ import torch
 
 from kvstream_torch._base.options import Options
 from kvstream_torch._stream.packed import LayerShape, PackedCache
-from kvstream_torch._vllm.backend import Passes
+from kvstream_torch._vllm.backend import WorkerPasses
 from kvstream_torch._vllm.sequences import Sequences
 
 KV = torch.randn(1200, 2, 32, generator=torch.Generator().manual_seed(0))
@@ -61,7 +61,7 @@ def test_a_decoding_pass_reads_nothing_of_the_device_and_runs_where_it_was_captu
         )
 
     eager, graphed = make(budget=256), make(budget=256)
-    passes = Passes(graphed, lengths_lag=False)
+    passes = WorkerPasses(graphed, lengths_lag=False)
     passes.prepare_capture(batch([], 8))  # wider than the three rows
     captured = passes.plan.steps
     passes.prepare(batch([], 8))

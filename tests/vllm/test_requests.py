@@ -5,7 +5,7 @@ import random
 import pytest
 from vllm import SamplingParams
 
-from kvstream_torch._vllm.backend import Passes
+from kvstream_torch._vllm.backend import WorkerPasses
 
 from .engines import (
     BLOCK,
@@ -26,13 +26,13 @@ GROUP_BYTES = 2**15  # of the tiny model's two layers, in fp16
 @pytest.fixture
 def feeds(monkeypatch):
     """Those of each pass."""
-    seen, prepare = [], Passes.prepare
+    seen, prepare = [], WorkerPasses.prepare
 
     def watched(self, batch):
         prepare(self, batch)
         seen.extend([self.plan.feeds] if self.plan else [])
 
-    monkeypatch.setattr(Passes, "prepare", watched)
+    monkeypatch.setattr(WorkerPasses, "prepare", watched)
     return seen
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from ..._base.options import Options
 from ..._hf.support import text_config
 from ..shapes import ModelShape
-from .decoder import Decoder, layer_heads
+from .decoder import TimedModel, layer_heads
 from .entrants import Entrant
 from .model import random_model, random_tokens
 from .timing import CANNOT_RUN, SkippedError, check_room, timed
@@ -26,7 +26,7 @@ def best_chunk(model: Any, static: bool, context: int) -> int:
     def trial(chunk: int) -> float:
         activations = 3 * shape.intermediate_size + 8 * shape.hidden_size
         check_room(chunk * activations * model.dtype.itemsize, model.device)
-        decoder, tokens = Decoder(layer, entrant, context + 1), random_tokens(layer, chunk)
+        decoder, tokens = TimedModel(layer, entrant, context + 1), random_tokens(layer, chunk)
         if past := (context - chunk) // 2:
             decoder.fill(past)
         return timed(lambda: decoder.read(tokens, chunk), model.device)

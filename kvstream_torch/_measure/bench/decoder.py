@@ -20,7 +20,7 @@ from .steps import Usage, streamed_usage
 from .timing import SkippedError, check_room, growing_attention
 
 
-class Decoder:
+class TimedModel:
     def __init__(self, model: Any, entrant: Entrant, room: int) -> None:
         """`room` is the most tokens that it will hold."""
         self.model, self.entrant, self.room = model, entrant, room
@@ -35,7 +35,7 @@ class Decoder:
             self._forward = model.get_compiled_call(config)
 
     @classmethod
-    def empty(cls, model: Any, compiled: bool, steps: int) -> "Decoder":
+    def empty(cls, model: Any, compiled: bool, steps: int) -> "TimedModel":
         """The floor that a token's time is set against."""
         kind = "static" if compiled else "dynamic"
         decoder = cls(model, Entrant(kind, kind, Options(), compiled), steps + 1)

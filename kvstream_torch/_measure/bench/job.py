@@ -14,7 +14,7 @@ from ..cells import prefilled_cells
 from ..peak import Peak
 from .attention import RandomLayer
 from .chunks import best_chunk
-from .decoder import Decoder, layer_heads
+from .decoder import TimedModel, layer_heads
 from .entrants import OURS, Entrant, forget_graphs
 from .model import check_context, warm_up
 from .timing import CANNOT_RUN, WARM_UP, reason, take_turns, timed
@@ -85,10 +85,10 @@ def _run(
     size = min(chunk or best_chunk(model, entrant.kind == "static", len(prompt)), len(prompt))
     if entrant.kind == OURS:
         _load_kernels(model, entrant, len(prompt), size)
-    empty = Decoder.empty(model, entrant.compiled, untimed + tokens)
+    empty = TimedModel.empty(model, entrant.compiled, untimed + tokens)
     gc.collect()
 
-    peak, decoder = Peak(device), Decoder(model, entrant, room)
+    peak, decoder = Peak(device), TimedModel(model, entrant, room)
     first = timed(lambda: decoder.read(prompt, size), device)
     answer = [decoder.token]
 

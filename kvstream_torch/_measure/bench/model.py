@@ -10,7 +10,7 @@ from transformers.cache_utils import DynamicLayer
 
 from ..._hf.support import stock_layers, text_config
 from ..shapes import ModelShape
-from .decoder import Decoder
+from .decoder import TimedModel
 from .entrants import Entrant
 from .steps import Contender, Usage
 from .timing import SkippedError, check_room, timed
@@ -44,7 +44,7 @@ def check_context(model: Any, tokens: int) -> None:
 
 def warm_up(model: Any, entrant: Entrant) -> None:
     """Brings the weights into memory, and loads the kernels of a short prompt."""
-    decoder = Decoder(model, entrant._replace(compiled=False), _WARM_TOKENS + 1)
+    decoder = TimedModel(model, entrant._replace(compiled=False), _WARM_TOKENS + 1)
     decoder.read(random_tokens(model, _WARM_TOKENS), _WARM_TOKENS)
     decoder.step()
 
@@ -60,13 +60,13 @@ class ModelSteps:
         self.weight_bytes = sum(weight.nbytes for weight in weights)
 
     def empty(self, compiled: bool, steps: int) -> Callable[[], object]:
-        return Decoder.empty(self.model, compiled, steps).step
+        return TimedModel.empty(self.model, compiled, steps).step
 
     def contender(self, entrant: Entrant, context: int, steps: int) -> Contender:
         check_context(self.model, context + steps)
         if context > self.longest_prefill and not self.fillable:
             raise SkippedError("this model's layers cannot be filled directly; raise --prefill")
-        decoder, seconds = Decoder(self.model, entrant, context + steps), None
+        decoder, seconds = TimedModel(self.model, entrant, context + steps), None
         if context > self.longest_prefill:
             decoder.fill(context)
         else:

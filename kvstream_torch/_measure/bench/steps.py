@@ -15,7 +15,7 @@ from .timing import CANNOT_RUN, WARM_UP, reason, take_turns
 
 
 @dataclass(frozen=True)
-class Row:
+class StepFigures:
     cache: str
     context: int
     ms_per_token: float | None = None  # the median
@@ -61,7 +61,7 @@ class Subject(Protocol):
 @torch.inference_mode()
 def measure_steps(
     subject: Subject, entrants: Sequence[Entrant], context: int, tokens: int, rounds: int = 1
-) -> list[Row]:
+) -> list[StepFigures]:
     """With several `rounds`, a cache that is prefilled is prefilled that often."""
     forget_graphs(entrants)
     turns, rows = WARM_UP + tokens, {}
@@ -74,7 +74,7 @@ def measure_steps(
         try:
             contenders[entrant] = subject.contender(entrant, context, turns)
         except CANNOT_RUN as error:
-            rows[entrant] = Row(entrant.name, context, skipped=reason(error))
+            rows[entrant] = StepFigures(entrant.name, context, skipped=reason(error))
         else:
             prefills[entrant] += filter(None, [contenders[entrant].prefill_s])
     steps = {entrant.name: contender.step for entrant, contender in contenders.items()}
@@ -85,7 +85,7 @@ def measure_steps(
     ms = {name: 1000 * median(each[WARM_UP:]) for name, each in seconds.items()}
     for entrant, contender in contenders.items():
         usage = contender.usage()
-        rows[entrant] = Row(
+        rows[entrant] = StepFigures(
             cache=entrant.name,
             context=context,
             ms_per_token=ms[entrant.name],

@@ -15,7 +15,7 @@ from . import arguments
 Tools = Mapping[str, Schema]  # the parameters of each, by its name
 
 
-class Call(NamedTuple):
+class ParsedCall(NamedTuple):
     name: str
     arguments: dict[str, Any]
 
@@ -39,7 +39,7 @@ class Convention:
     def markers(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.opens, self.closes, *self.inner)))
 
-    def read(self, body: str, tools: Tools) -> list[Call]:
+    def read(self, body: str, tools: Tools) -> list[ParsedCall]:
         """Raises ValueError for a body that is no call."""
         value = from_json(body)
         return [_call(each) for each in (value if isinstance(value, list) and value else [value])]
@@ -73,9 +73,9 @@ class _JsonList(Convention):
 class _Xml(Convention):
     """<function=add><parameter=a>1</parameter></function>, with a line for each part."""
 
-    def read(self, body: str, tools: Tools) -> list[Call]:
+    def read(self, body: str, tools: Tools) -> list[ParsedCall]:
         name, parameters = _parts(r"<function=([^>\n]+)>(.*)</function>", body)
-        return [Call(name, arguments.read_xml(parameters, tools.get(name) or Schema({})))]
+        return [ParsedCall(name, arguments.read_xml(parameters, tools.get(name) or Schema({})))]
 
     def body(self, lark: Lark, name: str, schema: Schema) -> str:
         head = lark.literal(f"\n<function={name}>\n")
@@ -85,7 +85,7 @@ class _Xml(Convention):
 class _NamedJson(Convention):
     """add[ARGS]{"a": 1}, where some models put [CALL_ID] and an id after the name."""
 
-    def read(self, body: str, tools: Tools) -> list[Call]:
+    def read(self, body: str, tools: Tools) -> list[ParsedCall]:
         name, text = _parts(r"([^\[\s]+)(?:\[CALL_ID\]\w*)?\[ARGS\](.*)", body)
         return [_call({"name": name, "arguments": text})]
 
@@ -97,7 +97,7 @@ class _NamedJson(Convention):
 class _Gemma(Convention):
     """call:add{a:1,unit:QcmQ}, where Q is the one inner marker."""
 
-    def read(self, body: str, tools: Tools) -> list[Call]:
+    def read(self, body: str, tools: Tools) -> list[ParsedCall]:
         name, text = _parts(r"call:([^{\s]+)(\{.*)", body)
         return [_call({"name": name, "arguments": arguments.gemma_to_json(text, *self.inner)})]
 
@@ -109,7 +109,7 @@ class _Gemma(Convention):
 class _Harmony(Convention):
     """functions.add <|constrain|>json<|message|>{"a": 1}, with its channel before or within."""
 
-    def read(self, body: str, tools: Tools) -> list[Call]:
+    def read(self, body: str, tools: Tools) -> list[ParsedCall]:
         name, text = _parts(r"functions\.([^<\s]+).*?<\|message\|>(.*)", body)
         return [_call({"name": name, "arguments": text})]
 
@@ -122,7 +122,7 @@ class _Harmony(Convention):
 class _BareJson(Convention):
     """An answer that is {"name": "add", "parameters": {"a": 1}}, or several parted by `;`."""
 
-    def read(self, body: str, tools: Tools) -> list[Call]:
+    def read(self, body: str, tools: Tools) -> list[ParsedCall]:
         calls = list(map(_call, _json_values(body)))
         if not all(call.name in tools for call in calls):
             raise ValueError("it is an answer in JSON")
@@ -168,12 +168,12 @@ CONVENTIONS = (
 )
 
 
-def _call(value: Any) -> Call:
+def _call(value: Any) -> ParsedCall:
     if isinstance(value, dict) and isinstance(value.get("name"), str):
         given = value.get("arguments", value.get("parameters")) or {}
         given = from_json(given) if isinstance(given, str) else given
         if isinstance(given, dict):
-            return Call(value["name"], given)
+            return ParsedCall(value["name"], given)
     raise ValueError("it has no name, or its arguments are no object")
 
 

@@ -12,7 +12,7 @@ from .style import Style
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 
-class Rules(NamedTuple):
+class ReplyRules(NamedTuple):
     content: Schema | None  # None is any text
     offered: Tools  # the tools in the prompt
     allowed: Tools  # those that may be called
@@ -20,7 +20,7 @@ class Rules(NamedTuple):
     several: bool = True
 
     @classmethod
-    def of(cls, request: ChatRequest) -> "Rules":
+    def of(cls, request: ChatRequest) -> "ReplyRules":
         offered = {tool.function.name: _parameters(tool) for tool in request.tools or ()}
         if len(offered) < len(request.tools or ()):
             raise ApiError(400, "two tools have one name; rename one", "tools")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..._text.template import Template
 from ..schema import Schema
-from .calls import CONVENTIONS, HARMONY, Call, Convention, Tools
+from .calls import CONVENTIONS, HARMONY, Convention, ParsedCall, Tools
 
 _STAND_INS = [chr(code) for code in range(0xFDD8, 0xFDF0)]  # noncharacters, which no text holds
 
@@ -23,7 +23,7 @@ _THINKING = (
     Thinking("[THINK]", "[/THINK]", in_content=True),
     Thinking("<|channel>", "<channel|>", "thought"),
 )
-_SAMPLE = Call("sample_tool", {"count": 3, "place": "Oslo"})
+_SAMPLE = ParsedCall("sample_tool", {"count": 3, "place": "Oslo"})
 
 
 @dataclass(frozen=True)
