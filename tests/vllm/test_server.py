@@ -1,4 +1,4 @@
-"""`kvstream serve --engine vllm`, with OpenAI's own client and a real model."""
+"""`kvstream serve --engine vllm`, with OpenAI's own client."""
 
 import json
 import os
@@ -13,15 +13,21 @@ from urllib.request import urlopen
 import openai
 import pytest
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DOCUMENT = " ".join(f"Box {number} holds {number * 37 % 101} apples." for number in range(60))
+from tests.hf.models import build
+from tests.hf.tokenizer import byte_tokenizer
+
+MODEL, TOKENIZER = "tiny", byte_tokenizer()
+TOKENIZER.eos_token = TOKENIZER.pad_token
+# JSON may hold any amount of white space, and a random model would never get past it.
+TERSE = {str(token): -100 for token in TOKENIZER.encode(" \t\r\n")}
+DOCUMENT = " ".join(f"Box {number} holds {number * 37 % 101} apples." for number in range(24))
 CITY = {
     "type": "object",
     "properties": {"city": {"enum": ["Paris", "Rome"]}},
     "required": ["city"],
     "additionalProperties": False,
 }
-pytestmark = pytest.mark.hub
+CITIES = [{"city": "Paris"}, {"city": "Rome"}]
 
 
 @pytest.fixture(scope="module")
@@ -31,11 +37,14 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(folder):
+    build("llama", vocab_size=len(TOKENIZER), eos_token_id=0).save_pretrained(folder / "model")
+    TOKENIZER.save_pretrained(folder / "model")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    ours = f"--model {MODEL} --port {port} --api-key secret --dtype float32 --context 1024 "
-    ours += f"--ram 256m --kv-budget 256 --kv-resident 256 --dump-kv-select {folder}/trace.bin"
-    theirs = "--enforce-eager --kv-cache-memory-bytes 300000000 --max-num-seqs 2 "
+    ours = f"--model {folder}/model --alias {MODEL} --port {port} --api-key secret --parallel 2 "
+    ours += "--dtype float32 --context 1024 "
+    ours += f"--ram 256m --kv-budget 256 --kv-resident 512 --dump-kv-select {folder}/trace.bin"
+    theirs = "--enforce-eager --kv-cache-memory-bytes 300000000 "
     theirs += "--distributed-executor-backend uni "
     theirs += "--enable-auto-tool-choice --tool-call-parser hermes"
     command = [sys.executable, "-m", "kvstream_torch", "serve", "--engine", "vllm"]
@@ -57,22 +66,23 @@ def client(folder):
 
 def ask(client, question, **more):
     messages = [{"role": "user", "content": question}]
-    return client.chat.completions.create(model=MODEL, messages=messages, temperature=0, **more)
+    create = client.chat.completions.create
+    return create(model=MODEL, messages=messages, temperature=0, logit_bias=TERSE, **more)
 
 
 def test_a_tool_call(client):
-    tool = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
+    tool = {"type": "function", "function": {"name": "weather", "parameters": CITY, "strict": True}}
     choice = {"type": "function", "function": {"name": "weather"}}
-    reply = ask(client, "Is it raining in Rome?", tools=[tool], tool_choice=choice, max_tokens=60)
+    reply = ask(client, "Is it raining in Rome?", tools=[tool], tool_choice=choice, max_tokens=99)
     (call,) = reply.choices[0].message.tool_calls
     assert call.function.name == "weather"
-    assert json.loads(call.function.arguments) == {"city": "Rome"}
+    assert json.loads(call.function.arguments) in CITIES
 
 
 def test_a_schema(client):
     format = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
     reply = ask(client, "What is the capital of France?", response_format=format, max_tokens=30)
-    assert json.loads(reply.choices[0].message.content) == {"city": "Paris"}
+    assert json.loads(reply.choices[0].message.content) in CITIES
 
 
 def test_cached_tokens_the_pools_counters_and_a_trace(client, folder):
