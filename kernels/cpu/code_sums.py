@@ -65,11 +65,10 @@ def _by_pairs(codes: int, ahead: int, quads: Array, levels: Array, out: Array) -
 def _sixteen(codes: int, ahead: int, part: int, quads: Array, levels: Array, out: Array) -> None:
     words = memory(codes, np.int32)
     a = b = c = d = view(splat(0, np.int32), np.int16)
+    for at in range(part, len(quads), 4):  # a few at a time, or they would stall
+        prefetch(ahead + 4 * LANES * item(quads, at))
     for at in range(len(quads)):
-        start = LANES * item(quads, at)
-        if part == 0:
-            prefetch(ahead + 4 * start)
-        four = (load(words, start) >> 2 * part) & 0x03030303
+        four = (load(words, LANES * item(quads, at)) >> 2 * part) & 0x03030303
         a = a + multiply_pairs(four, broadcast(levels, 4 * at))
         b = b + multiply_pairs(four, broadcast(levels, 4 * at + 1))
         c = c + multiply_pairs(four, broadcast(levels, 4 * at + 2))
