@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import pytest
 
 from kvstream_torch._measure import shapes
-from kvstream_torch._stream import engine
+from kvstream_torch._stream import backends
 from kvstream_torch.kernels.backend import load_kernels
 from tests.cli.running import error_of, json_of, kvstream
 
@@ -37,7 +37,7 @@ def test_parity_fails_on_a_corrupted_slot(monkeypatch, everywhere):
 
         return replace(load_kernels(backend), fetch=fetch)
 
-    monkeypatch.setattr(engine, "load_kernels", corrupting)
+    monkeypatch.setattr(backends, "load_kernels", corrupting)
     result = kvstream(*PARITY, "--kv", "int8", "--kv-evict", "clock")
     assert result.status == 1
     assert "FAIL" in result.out and "PASS" not in result.out
@@ -50,7 +50,7 @@ def test_parity_fails_when_selection_looks_the_wrong_way(monkeypatch):
 
         return replace(load_kernels(backend), scan=scan)
 
-    monkeypatch.setattr(engine, "load_kernels", misled)
+    monkeypatch.setattr(backends, "load_kernels", misled)
     result = kvstream(*PARITY, "--kv", "int8", "--kv-evict", "clock", "--json")
     (case,) = json.loads(result.out)["cases"]
     assert result.status == 1 and case["identical"]
