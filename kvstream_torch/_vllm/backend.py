@@ -197,7 +197,7 @@ class PassBuilder(AttentionMetadataBuilder):
 
 class StreamingBackend(AttentionBackend):
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar = []  # any, so that the refusal is ours and has a remedy
+    supported_kv_cache_dtypes: ClassVar[list[str]] = []  # any: our own refusal has a remedy
 
     @staticmethod
     def get_name() -> str:

@@ -166,7 +166,7 @@ class VllmWorker(Worker):
     def shutdown(self) -> None:
         self._dump.close()
         self.passes = None
-        vars(self).pop("layers", None)
+        self.__dict__.pop("layers", None)  # absent if the model never loaded
         super().shutdown()
 
     def kvstream_stats(self) -> dict[str, Any]:
