@@ -96,12 +96,12 @@ def test_a_chat_over_many_turns_reuses_a_copied_prompt():
 
 def test_autocast_and_inference_mode_may_change_between_calls():
     model, ids = tiny(), prompt(402)
-    cache = sparse(model)
+    cache, plain = (sparse(model, tail="drop") for _ in range(2))  # rounding would move a sample
     with torch.autocast("cpu", torch.bfloat16):
         with torch.inference_mode():
             logits(model, cache, ids[:, :401], [400, 1])
         out = logits(model, cache, ids[:, 401:])
-    assert relative_error(out, logits(model, sparse(model), ids, [400, 1, 1])[:, -1:]) < 0.1
+    assert relative_error(out, logits(model, plain, ids, [400, 1, 1])[:, -1:]) < 0.1
 
 
 def test_device_map_with_an_offloaded_layer(tmp_path):

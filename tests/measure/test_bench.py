@@ -46,7 +46,7 @@ def test_a_peer_gets_the_chunk_that_is_fastest_for_each_token(monkeypatch, faste
         pasts[chunk] = decoder.cache.get_seq_length()
         return chunk * (1 if chunk == fastest else 1.1)
 
-    monkeypatch.setattr(chunks.Decoder, "read", read)
+    monkeypatch.setattr(chunks.TimedModel, "read", read)
     monkeypatch.setattr(chunks, "timed", lambda work, device: work())
     assert chunks.best_chunk(tiny(), False, 4096) == fastest
     assert pasts == {256: 1920, 1024: 1536, 4096: 0}
