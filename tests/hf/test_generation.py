@@ -136,7 +136,7 @@ def test_tensor_parallel_ranks_stream_their_own_heads(tmp_path):
     model, ids = tiny(), prompt(410)
     model.save_pretrained(tmp_path)
     torch.save(ids, tmp_path / "ids.pt")
-    cache = sparse(model)
+    cache = sparse(model, tail="drop")  # a sample's draws follow a head's number within its rank
     with dump_kv_select(cache, tmp_path / "whole.bin"):
         expected = logits(model, cache, ids, [400, *[1] * 10])
     output_of("-m", "tests.programs.tensor_parallel", tmp_path)

@@ -81,6 +81,7 @@ def test_keys_and_values_are_the_latent_and_the_rotated_channels():
 
 
 def test_a_step_compiles_as_one_graph():
+    torch.compiler.reset()
     model, tokens = tiny(FAMILY), prompt(403)
     cache, counter = StreamingCache(model, **SPARSE), CompileCounterWithBackend("aot_eager")
     logits(model, cache, tokens[:, :400], 400)
