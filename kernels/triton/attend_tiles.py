@@ -194,6 +194,9 @@ def _attend_tiles(
         values = tl.load(raw_values + (rows[:, None] + channel), inside, 0.0).to(DOT)
         sums = tl.dot(weights.to(DOT), values, sums * shrink, input_precision="ieee")
 
+    tl.debug_barrier()  # so that these are worked out again, and hold no register in the loop
+    position, member, real = _rows(bounds, MEMBERS, ROWS)
+    token = tl.load(bound) + position
     sink = tl.full((ROWS,), LOWEST, tl.float32)
     if sinks is not None:
         sink = tl.load(sinks + head * MEMBERS + member).to(tl.float32) * LOG2_E
