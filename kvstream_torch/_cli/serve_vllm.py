@@ -67,7 +67,8 @@ def _refuse_unused(args: argparse.Namespace) -> None:
 
 def _additional_config(flags: list[str]) -> tuple[dict[str, Any], list[str]]:
     """Takes that flag out, since our settings travel in it too."""
-    config, rest, words = {}, [], iter(flags)
+    config: Any = {}
+    rest, words = [], iter(flags)
     for word in words:
         flag, equals, value = word.partition("=")
         flag = flag.replace("_", "-")
