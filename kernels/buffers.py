@@ -102,7 +102,7 @@ class Estimate(Buffers):
 class Ranking(Buffers):
     """Scratch in which many programs rank one query's pages, or its groups."""
 
-    weights: Tensor  # float32 [B, H, T, pages + 1]: their sum last
+    weights: Tensor  # float32 [B, H, T, pages + 2]: then their sum, and the rank that a page needs
     ranks: Tensor  # int32 [B, H, T, pages]
     tallies: Tensor  # int32 [B, H, T, spans, GRADES]: how many of a span have each grade
     candidates: Tensor  # int32 [B, H, T, pages]: those that may be chosen, ascending

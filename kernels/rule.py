@@ -31,7 +31,14 @@ DRAWS = 2**16  # the values that a draw can take
 PAGE_STEP, HEAD_STEP = 40503, 27146  # the fractions of the golden ratio and of sqrt(2), in DRAWS
 MAX_FACTOR = 1024.0  # the most times that a page counts
 LEVEL_STEPS = 3  # of Newton's method, from the cut
-SAMPLED_FLOOR = 4.0  # thresholds that a rank must reach, for about the cells that "drop" takes
+SAMPLED_FLOOR = 6.0  # thresholds that a rank must reach, for about the cells that "drop" takes
+
+# The sketch errs in proportion to how widely a head's logits spread. They spread most in the heads
+# that fetch facts, which seem to need few pages. So the floor is divided by its heads' mean doubt:
+# (the deviation of a head's page scores / CALM_SPREAD)^8, between 1 and MAX_DOUBT.
+CALM_SPREAD = 4.0  # in log2 units, as scores are
+MAX_DOUBT = 1024.0
+PROBES = 256  # evenly spaced pages whose scores stand for the context's
 
 
 class Rule(NamedTuple):
@@ -43,6 +50,7 @@ class Rule(NamedTuple):
     shortlist: int  # the fewest groups on a shortlist; 0 scans every group
     nearness: bool  # whether select must fill Call.nearness
     sample: bool  # whether a sample of the light pages stands for them all
+    first_head: int = 0  # the model's number for our first KV head, which its draws follow
 
 
 def make_rule(

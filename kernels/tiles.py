@@ -65,6 +65,7 @@ class Quota(NamedTuple):
     threshold: float  # a share of attention, which falls past THRESHOLD_PAGES
     sample: bool  # a page ranks by weight / draw, and a light one counts for those left out
     reach: int  # a page's neighbours on each side
+    first_head: int = 0  # as in Rule
 
 
 class TilePages(NamedTuple):

@@ -38,7 +38,7 @@ def _choose_tiles(
 
 @helper
 def _choose(quota: Quota, head: int, weights: Array, pages: Array, boosts: Array) -> int:
-    ranks = np.empty(len(weights), np.int32)
+    ranks, head = np.empty(len(weights), np.int32), quota.first_head + head
     for page in range(len(weights)):
         weight = _with_neighbours(weights, page, quota.reach)
         ranks[page] = as_rank(weight / np.float32(draw(page, head)) if quota.sample else weight)

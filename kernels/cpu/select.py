@@ -6,7 +6,7 @@ from numba import prange
 from .. import rule as rules
 from ..buffers import Selection, StoreBuffers
 from ..layout import COVERAGE_UNIT, FIRST, HISTORY, Layout
-from ..rule import LEVEL_STEPS, MAX_FACTOR, Rule
+from ..rule import CALM_SPREAD, LEVEL_STEPS, MAX_DOUBT, MAX_FACTOR, PROBES, Rule
 from .cells import (
     Cells,
     as_array,
@@ -87,14 +87,16 @@ def _select_pool(
         pages, taken, left_out = sealed_groups(count) * layout.group_pages, 0, 0.0
         boosts = arrays.boosts[entry, head, token]
         if 0 < rule.budget < count:
-            softmax_mass(arrays.scores[entry, head, token], pages, weights)
+            scores, floor = arrays.scores[entry, head, token], share_floor(rule.floor, pages)
+            softmax_mass(scores, pages, weights)
             rate = np.float32(emphasis_rate(pages, members))
             if rule.sample:
-                _divide_by_draws(weights, rate, head, drawn[:pages])
+                _divide_by_draws(weights, rate, rule.first_head + head, drawn[:pages])
+                floor /= _doubt(scores, pages)
             _rank(drawn, history, (count - 1) % HISTORY, rule.stickiness, ranks[:pages])
             most = most_pages(rule.budget, count, sealed_groups(count), layout.page)
-            floor = as_rank(members * share_floor(rule.floor, pages))
-            taken = min(max(count_from(ranks[:pages], floor), rule.least), most)
+            above = count_from(ranks[:pages], as_rank(members * floor))
+            taken = min(max(above, rule.least), most)
             cut = view(take_top(ranks[:pages], taken, 30, chosen), np.float32)
             _note_nearness(drawn, cut, nearness[:pages])
             left_out = _sum(weights, pages)
@@ -125,6 +127,23 @@ def _select_pool(
             arrays.coverage[row, head, 1] += 1
     arrays.called_counts[entry, head] = list_from(union, np.int32(1), arrays.called[entry, head])
     arrays.sealed_counts[entry, head] = sealed
+
+
+@helper
+def _doubt(scores: Array, pages: int) -> float:
+    """The mean over the heads. One with a NaN has the least."""
+    probed, doubts = np.empty(PROBES, np.float32), 0.0
+    for own in scores:
+        for probe in range(PROBES):
+            probed[probe] = own[np.uint64(probe * pages // PROBES)]
+        sums = squares = zeros()
+        for at in range(0, PROBES, LANES):
+            offset = load(probed, at) - own[0]  # small, so that the squares keep their digits
+            sums, squares = sums + offset, squares + offset * offset
+        variance = total(squares) / PROBES - (total(sums) / PROBES) ** 2
+        doubt = (variance / CALM_SPREAD**2) ** 4
+        doubts += min(doubt, MAX_DOUBT) if doubt > 1 else 1
+    return doubts / len(scores)
 
 
 @helper

@@ -13,7 +13,7 @@ def choose_tiles(tiles: Tiles, weights: Tensor, quota: Quota) -> TilePages:
     ranks = weights = torch.maximum(weights, NEIGHBOUR_SHARE * nearby)
     if quota.sample:
         heads, _, pages = (torch.arange(size, device=device) for size in weights.shape)
-        ranks = weights / draw(pages, heads[:, None, None])
+        ranks = weights / draw(pages, quota.first_head + heads[:, None, None])
     for tile, span in enumerate(tiles.spans):
         for head, own in enumerate(ranks[:, tile, : span.pages]):
             above = int((own >= share_floor(quota.threshold, max(span.pages, 1))).sum())

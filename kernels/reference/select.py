@@ -3,7 +3,17 @@ from torch import Tensor
 
 from ..buffers import Selection, StoreBuffers
 from ..layout import COVERAGE_UNIT, FIRST, HISTORY, sealed_groups
-from ..rule import LEVEL_STEPS, MAX_FACTOR, draw, emphasis_rate, most_pages, share_floor
+from ..rule import (
+    CALM_SPREAD,
+    LEVEL_STEPS,
+    MAX_DOUBT,
+    MAX_FACTOR,
+    PROBES,
+    draw,
+    emphasis_rate,
+    most_pages,
+    share_floor,
+)
 from .cells import cells_after, real_queries
 
 
@@ -29,12 +39,13 @@ def select(store: StoreBuffers, selection: Selection) -> None:
             was_chosen = (history >> (cells - 1) % HISTORY & 1).bool()
             numbers = (
                 torch.arange(pages).to(history),
-                torch.arange(len(weights)).to(history)[:, None],
+                torch.arange(len(weights)).to(history)[:, None] + rule.first_head,
             )
             emphasis = (weights * emphasis_rate(pages, scores.shape[1])).clamp(min=1)
             drawn = weights * emphasis / draw(*numbers) if rule.sample else weights
             ranks = torch.where(was_chosen, drawn * rule.stickiness, drawn)
-            floor = scores.shape[1] * share_floor(rule.floor, pages)
+            doubt = _doubt(scores, pages) if rule.sample else 1
+            floor = scores.shape[1] * share_floor(rule.floor, pages) / doubt
             most = most_pages(rule.budget, cells, sealed_groups(cells), layout.page)
             quota = (ranks >= floor).sum(1, keepdim=True).clamp(min=rule.least).clamp(max=most)
             chosen = highest(ranks, quota)
@@ -71,6 +82,12 @@ def softmax_mass(scores: Tensor, pages: int) -> Tensor:
 def highest(ranks: Tensor, count: Tensor | int) -> Tensor:
     """Flags for the `count` highest in each row, the earlier of equals first."""
     return ranks.argsort(descending=True, stable=True).argsort() < count
+
+
+def _doubt(scores: Tensor, pages: int) -> Tensor:
+    """[H, 1], the mean over G. A head with a NaN has the least."""
+    spread = scores[..., torch.arange(PROBES) * pages // PROBES].std(-1, correction=0)
+    return ((spread / CALM_SPREAD) ** 8).nan_to_num(1).clamp(1, MAX_DOUBT).mean(1, keepdim=True)
 
 
 def _boosts(weights: Tensor, emphasis: Tensor, chosen: Tensor, cut: Tensor) -> Tensor:

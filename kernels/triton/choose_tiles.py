@@ -25,6 +25,7 @@ def choose_tiles(tiles: Tiles, weights: Tensor, quota: Quota) -> TilePages:
     keys, most = torch.empty_like(weights, dtype=torch.int32), chosen.pages.shape[2]
     _choose_tiles[(count, heads)](
         *(tiles.bounds, weights, keys, *chosen[:3], pages, quota.least, most, quota.threshold),
+        quota.first_head,
         SAMPLE=quota.sample,
         REACH=quota.reach,
         **tuning(8),
@@ -44,6 +45,7 @@ def _choose_tiles(
     least: int,
     most: int,
     threshold: float,
+    first_head: int,
     SAMPLE: tl.constexpr,
     REACH: tl.constexpr,
 ) -> None:
@@ -58,7 +60,7 @@ def _choose_tiles(
         page = start + tl.arange(0, BLOCK)
         rank = _with_neighbours(weights, page, pages, REACH)
         if SAMPLE:
-            rank = tl.div_rn(rank, draw(page, head))
+            rank = tl.div_rn(rank, draw(page, first_head + head))
         tl.store(keys + page, rank.to(tl.int32, bitcast=True) ^ HIGHEST, page < pages)
         count += tl.sum(((page < pages) & (rank >= floor)).to(tl.int32))
         start += BLOCK

@@ -24,7 +24,7 @@ from .common import (
 )
 from .launch import entry
 from .radix import push
-from .sample import drawn, emphasis_rate
+from .sample import PROBES, doubts, drawn, emphasis_rate
 
 HISTORY, SPAN = tl.constexpr(layout.HISTORY), tl.constexpr(rule.SPAN)
 GRADES, GRADE_SHIFT = tl.constexpr(rule.GRADES), tl.constexpr(rule.GRADE_SHIFT)
@@ -56,6 +56,8 @@ def rank(store: StoreBuffers, selection: Selection, of_groups: bool) -> None:
         ranking.tallies,
         how.stickiness,
         int(how.sample),
+        how.floor * members,
+        how.first_head,
         how.budget,
         how.shortlist,
         groups,
@@ -76,7 +78,7 @@ def rank(store: StoreBuffers, selection: Selection, of_groups: bool) -> None:
         listed,
         choice.counts,
         selection.call.weights,
-        how.floor * members,
+        ranking.weights,
         8 * math.ceil(math.log2(how.stickiness)),
         how.budget,
         how.least,
@@ -102,7 +104,7 @@ def most_pages(budget: int, cells: tl.tensor, L: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def weight_floor(threshold: float, pages: tl.tensor) -> tl.tensor:
+def _weight_floor(threshold: float, pages: tl.tensor) -> tl.tensor:
     flat = tl.full((), THRESHOLD_PAGES, tl.float32)
     return tl.minimum(flat / tl.maximum(pages, 1).to(tl.float32), 1.0) * threshold
 
@@ -130,6 +132,8 @@ def _grade(
     tallies: tl.tensor,
     stickiness: float,
     sample: int,
+    threshold: float,
+    first_head: int,
     budget: int,
     shortlist: int,
     groups: int,
@@ -158,13 +162,18 @@ def _grade(
     peak, share = _normalisers(masses, tl.where(weighed, sealed, 0), groups, real, BLOCK)
     scores += rows * (groups * per_group + 1)
     weights, grades, history = (
-        weights + query * (room + 1),
+        weights + query * (room + 2),
         grades + query * room,
         history + (row * HEADS + asked % HEADS) * room,
     )
     if span == 0:
         window = tl.exp2(tl.load(masses + groups, real, 0.0) - peak) * share
         tl.store(weights + room, tl.sum(tl.where(share > 0, 1 - window, 0.0)))
+        floor = _weight_floor(threshold, sealed * L.group_pages)
+        if weighed & (sample != 0) & (of_groups == 0):
+            doubt = doubts(scores, sealed * L.group_pages, real, min(BLOCK, PROBES))
+            floor *= MEMBERS / tl.sum(tl.where(real, doubt, 0.0))
+        tl.store(weights + room + 1, floor)
     # The call's queries saw the counts after `before`, up to the row's own.
     before = tl.load(counts)
     seen = before + 1 + tl.arange(0, HISTORY)
@@ -193,7 +202,7 @@ def _grade(
             tl.store(history + item, bits & ~call_bits, owned)
             favour = tl.where((bits & history_bit(before)) != 0, stickiness, 1.0)
             rate = emphasis_rate(sealed * L.group_pages, MEMBERS, sample)
-            favoured = drawn(weight, item, (asked % HEADS).to(tl.int32), rate) * favour
+            favoured = drawn(weight, item, first_head + (asked % HEADS).to(tl.int32), rate) * favour
         grade = _grade_of(favoured)
         tl.store(grades + item, grade, exists)
         tally += tl.histogram(grade, GRADES, mask=exists)
@@ -227,7 +236,7 @@ def _gather(
     listed: tl.tensor,
     listed_counts: tl.tensor,
     call_weights: tl.tensor,
-    threshold: float,
+    weights: tl.tensor,
     sticky_grades: int,
     budget: int,
     least: int,
@@ -271,7 +280,8 @@ def _gather(
         place = tl.sum(tl.where(grade > cut, earlier, 0)) + tl.minimum(tied, ties)
         take = (own > cut) | ((own == cut) & (tied + tl.cumsum((own == cut).to(tl.int32)) <= ties))
     else:
-        cut = tl.minimum(_grade_of(weight_floor(threshold, count)), _cut(reaching, least))
+        floor = tl.load(weights + query * (room + 2) + room + 1)
+        cut = tl.minimum(_grade_of(floor), _cut(reaching, least))
         cut = tl.maximum(cut, _cut(reaching, most_pages(budget, cells, L)))
         cut = tl.maximum(cut - tl.where(token > 0, sticky_grades, 0), 0)
         cut = tl.where((cells > budget) & (budget > 0), cut, 1)  # else weights are 0 or 1

@@ -8,6 +8,8 @@ from .. import rule
 DRAWS, MAX_FACTOR = tl.constexpr(rule.DRAWS), tl.constexpr(rule.MAX_FACTOR)
 LEVEL_STEPS, STANDOUT = tl.constexpr(rule.LEVEL_STEPS), tl.constexpr(rule.STANDOUT)
 PAGE_STEP, HEAD_STEP = tl.constexpr(rule.PAGE_STEP), tl.constexpr(rule.HEAD_STEP)
+CALM_SPREAD, MAX_DOUBT = tl.constexpr(rule.CALM_SPREAD), tl.constexpr(rule.MAX_DOUBT)
+PROBES = tl.constexpr(rule.PROBES)
 
 
 @triton.jit
@@ -26,6 +28,21 @@ def emphasis_rate(pages: tl.tensor, members: int, sample: int) -> tl.tensor:
 def drawn(weight: tl.tensor, page: tl.tensor, head: tl.tensor, rate: tl.tensor) -> tl.tensor:
     """A page's rank before stickiness."""
     return tl.where(rate > 0, weight * tl.maximum(weight * rate, 1.0) / draw(page, head), weight)
+
+
+@triton.jit
+def doubts(scores: tl.tensor, pages: tl.tensor, real: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """[G, 1], from the start of each head's page scores. A head with a NaN has the least."""
+    origin = tl.load(scores, real, 0.0)  # offsets are small, so their squares keep their digits
+    sums, squares = tl.zeros_like(origin), tl.zeros_like(origin)
+    for start in range(0, PROBES, BLOCK):
+        probe = start + tl.arange(0, BLOCK)[None, :]
+        offset = tl.load(scores + probe * pages // PROBES, real, 0.0) - origin
+        sums += tl.sum(offset, 1, keep_dims=True) * (1 / PROBES)
+        squares += tl.sum(offset * offset, 1, keep_dims=True) * (1 / PROBES)
+    ratio = (squares - sums * sums) * (1 / CALM_SPREAD / CALM_SPREAD)
+    doubt = (ratio * ratio) * (ratio * ratio)
+    return tl.where(doubt > 1, tl.minimum(doubt, MAX_DOUBT), 1.0)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from ..buffers import Selection, StoreBuffers
 from .common import query_cells, read_entry, sealed_groups, tuning
 from .launch import entry
 from .radix import among_lowest, kth_lowest, push
-from .rank import history_bit, most_pages, rank, weight_floor
+from .rank import history_bit, most_pages, rank
 from .sample import boost, drawn, emphasis_rate
 
 COVERAGE_UNIT = tl.constexpr(layout.COVERAGE_UNIT)
@@ -42,7 +42,7 @@ def select(store: StoreBuffers, selection: Selection) -> None:
         call.nearness if rule.nearness else None,
         rule.stickiness,
         int(rule.sample),
-        rule.floor * members,
+        rule.first_head,
         rule.budget,
         rule.least,
         tokens,
@@ -73,7 +73,7 @@ def _select(
     nearness: tl.tensor,
     stickiness: float,
     sample: int,
-    threshold: float,
+    first_head: int,
     budget: int,
     least: int,
     tokens: int,
@@ -100,11 +100,12 @@ def _select(
         cells, query = query_cells(counts, token), asked * tokens + token
         bit, weighed = history_bit(cells), (cells > budget) & (budget > 0)
         listed, count = candidates + query * room, tl.load(chosen_counts + query)
-        own = weights + query * (room + 1)
+        own = weights + query * (room + 2)
         pages, previous = sealed_groups(cells) * L.group_pages, history_bit(cells - 1)
-        floor = weight_floor(threshold, pages)
+        floor = tl.load(own + room + 1)
         rate = emphasis_rate(pages, members, tl.where(weighed, sample, 0))
-        above = _rank(listed, count, own, history, previous, stickiness, rate, floor, ranks)
+        sampling = first_head + head, rate
+        above = _rank(listed, count, own, history, previous, stickiness, sampling, floor, ranks)
         tl.debug_barrier()
         cut, ties = tl.full((), TOP_RANK, tl.int32), count
         if weighed:
@@ -141,7 +142,7 @@ def _select(
             )
         if nearness is not None:
             near = nearness + asked * room
-            _note_nearness(own, rate, cut_rank, history, bit, token > 0, sealed, near)
+            _note_nearness(own, sampling, cut_rank, history, bit, token > 0, sealed, near)
         share = 1 - tl.where(weighed, left_out, 0.0) / members
         covered += tl.where(cells > 0, share * COVERAGE_UNIT, 0.0).to(tl.int64)
         queries += (cells > 0).to(tl.int64)
@@ -171,7 +172,7 @@ def _rank(
     history: tl.tensor,
     previous: tl.tensor,
     stickiness: float,
-    rate: tl.tensor,
+    sampling: tl.tuple,
     floor: tl.tensor,
     ranks: tl.tensor,
 ) -> tl.tensor:
@@ -181,7 +182,7 @@ def _rank(
         index = start + tl.arange(0, BLOCK)
         page = tl.load(listed + index, index < count, 0)
         sticks = (tl.load(history + page, index < count, 0) & previous) != 0
-        weight = drawn(tl.load(weights + page, index < count, -1.0), page, tl.program_id(0), rate)
+        weight = drawn(tl.load(weights + page, index < count, -1.0), page, sampling[0], sampling[1])
         weight *= tl.where(sticks, stickiness, 1.0)
         tl.store(ranks + index, weight.to(tl.int32, bitcast=True) ^ TOP_RANK, index < count)
         above += tl.sum((weight >= floor).to(tl.int32))
@@ -192,7 +193,7 @@ def _rank(
 @triton.jit
 def _note_nearness(
     weights: tl.tensor,
-    rate: tl.tensor,
+    sampling: tl.tuple,
     cut_rank: tl.tensor,
     history: tl.tensor,
     bit: tl.tensor,
@@ -203,7 +204,7 @@ def _note_nearness(
     start = 0
     while start < sealed:
         page = start + tl.arange(0, BLOCK)
-        weight = drawn(tl.load(weights + page, page < sealed, 0.0), page, tl.program_id(0), rate)
+        weight = drawn(tl.load(weights + page, page < sealed, 0.0), page, sampling[0], sampling[1])
         near = tl.minimum(weight / cut_rank, 1.0)
         near = tl.where((tl.load(history + page, page < sealed, 0) & bit) != 0, 1.0, near)
         near = tl.maximum(tl.load(nearness + page, page < tl.where(follows, sealed, 0), 0.0), near)

@@ -31,6 +31,7 @@ class LayerShape(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     latent: int = 0  # how many of a key's first channels are its value; 0 if values are stored
+    first_head: int = 0  # the KV heads that earlier tensor-parallel ranks hold
 
 
 @dataclass(slots=True)
@@ -56,7 +57,7 @@ class Layer:
         layout, device = self.options.layout(shape.head_dim, shape.latent), shape.device
         pools = rows, shape.kv_heads
         kernels = kernels_for(self.options, layout, device)
-        self.store = Store(layout, kernels, pools, shape.dtype, device, journal)
+        self.store = Store(layout, kernels, pools, shape.dtype, device, journal, shape.first_head)
         self.selector = Selector(self.store, self.options)
         self.pool = Pool(pools, layout.page_bytes, self.options, device)
         # Cells that prefill's queries attended to, and those queries.

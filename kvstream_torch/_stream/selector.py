@@ -92,7 +92,8 @@ class Selector:
         if self.options.selector is None:
             shape = (entries, marked, tokens, store.room)
             visible = torch.empty(shape, dtype=torch.uint8, device=store.device)
-        rule, groups = self.options.rule(store.layout), pages // store.layout.group_pages
+        rule = self.options.rule(store.layout)._replace(first_head=store.first_head)
+        groups = pages // store.layout.group_pages
         listed = listed_groups(rule.shortlist, groups)
         scores, group_scores = (
             per_pool(tokens, members, count + 1 if budget else 1, dtype=torch.float32)
@@ -107,7 +108,7 @@ class Selector:
             Past(self.histories[0], self.coverage),
             Estimate(scores, group_scores, per_pool(tokens, listed if listed < groups else 0)),
             Ranking(
-                per_pool(tokens, pages + 1, dtype=torch.float32),
+                per_pool(tokens, pages + 2, dtype=torch.float32),
                 per_pool(tokens, pages),
                 per_pool(tokens, pages // SPAN + 1, GRADES),
                 per_pool(tokens, pages),

@@ -36,8 +36,9 @@ class Store(StoreBuffers):
         dtype: torch.dtype,
         device: torch.device,
         journal: Journal,
+        first_head: int = 0,
     ) -> None:
-        rows, self.heads = shape
+        (rows, self.heads), self.first_head = shape, first_head
         self.kernels, self.device, self.journal = kernels, device, journal
         self.arena = arena_for(layout, self.heads, device)
         self.raw_from = [FIRST] * rows  # earlier cells have been overwritten in the ring

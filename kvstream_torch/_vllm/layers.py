@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 from vllm.config import VllmConfig
+from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig
@@ -44,10 +45,12 @@ class StreamedLayers:
     @property
     def streamed(self) -> dict[int, LayerNeeds]:
         readers, streamed = Counter(self._sources.values()), {}
+        rank = get_tensor_model_parallel_rank()
         for name, number in self._numbers.items():
             own = self.modules[name].impl.shape
+            sizes, first_head = (own.kv_heads, own.head_dim), rank * own.kv_heads
             shape = LayerShape(
-                self.options, own.kv_heads, own.head_dim, self.dtype, self.device, own.latent
+                self.options, *sizes, self.dtype, self.device, own.latent, first_head
             )
             streamed[number] = LayerNeeds(shape, own.query_heads, readers[name])
         return streamed

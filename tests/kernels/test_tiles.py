@@ -97,7 +97,7 @@ def test_the_choice_of_pages_is_the_references(backend, sample):
     sizes = torch.tensor([1, 9, 0.03 if sample else 0.1, 1e-4])
     weights = (16 * torch.rand(2, 4, 2500) ** 8).round() * sizes[:, None]
     weights = (weights * (torch.arange(2500) < tiles.bounds[:, 2:3].cpu())).to(device_of(backend))
-    quota = Quota(least=40, most=600, threshold=1.01, sample=sample, reach=2)
+    quota = Quota(least=40, most=600, threshold=1.01, sample=sample, reach=2, first_head=3)
     chosen = load_kernels(backend).choose_tiles(tiles, weights, quota)
     expected = load_kernels("reference").choose_tiles(tiles, weights, quota)
     counts = expected.counts[0].tolist()

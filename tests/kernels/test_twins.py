@@ -158,7 +158,7 @@ def test_both_passes_of_a_long_scan_and_the_threshold(
     q, k, v = random_qkv(length, heads=1, members=members, dim=dim)
     k *= torch.rand(1, 1, groups + 2, 1).repeat_interleave(64, 2).roll(16, 2)[:, :, :length] + 1
     q = q[:, :, -1:] + 0.3 * q[:, :, -draft:]
-    threshold = 0.008 if groups > 100 else 0.02  # above an even share
+    threshold = 0.064 if groups > 100 else 0.02  # between the minimum and the budget
     options = {"budget": 512, "threshold": threshold, "page": page, "evict": "forecast"}
     sides = []
     for name in (backend, "reference"):
@@ -168,7 +168,7 @@ def test_both_passes_of_a_long_scan_and_the_threshold(
             stream._rows.reserve(length)
             entries = torch.tensor([[0, *range(length - draft, length + 1)]], device=device)
             selection = stream._rows.layer.selector.buffers(Step(entries.int()), members)
-            selection.rule = selection.rule._replace(shortlist=5)
+            selection.rule = selection.rule._replace(shortlist=5, first_head=3)
             listed = selection.choice.counts.new_zeros(1, 1, draft, max(groups // 4, 5))
             selection.estimate.shortlist = listed
             selection.past.history[..., ::7] = 1 << (length - draft) % 64
@@ -185,6 +185,11 @@ def test_both_passes_of_a_long_scan_and_the_threshold(
         scores = (x.estimate.scores.cpu()[0, 0, token][:, [*agreed, -1]] for x in (a, b))
         torch.testing.assert_close(*scores, atol=0.06, rtol=1e-3)
     with torch.inference_mode():
+        if tail == "sample":  # one head in doubt, and one with a NaN
+            spread = a.estimate.scores[0, 0, 0, 1, : (groups - 1) * pages].std()
+            query.q[:, 1] *= 4.7 / float(spread)
+            query.q[:, 2, 1, 0] = torch.nan
+            load_kernels(backend).scan(our_store, replace(query, q=query.q.to(spread.device)), a)
         b.estimate.scores.copy_(a.estimate.scores)
         load_kernels(backend).select(our_store, a)
         load_kernels("reference").select(their_store, b)

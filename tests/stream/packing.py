@@ -7,9 +7,9 @@ from kvstream_torch._stream.packed import LayerShape, PackedCache
 from tests.helpers import device_of, part
 
 
-def packed_cache(rows, tokens=None, layers=1, heads=2, dim=32, **options):
+def packed_cache(rows, tokens=None, layers=1, heads=2, dim=32, first_head=0, **options):
     device = torch.empty(0, device=device_of(options.get("backend"))).device
-    shape = LayerShape(Options.parse(**options), heads, dim, torch.float32, device)
+    shape = LayerShape(Options.parse(**options), heads, dim, torch.float32, device, 0, first_head)
     return PackedCache(dict.fromkeys(range(layers), shape), rows, tokens)
 
 

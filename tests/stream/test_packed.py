@@ -46,6 +46,17 @@ def test_any_mix_of_rows_gives_each_the_bits_it_has_alone(backend):
         assert getattr(cache.stats(), counter) == sum(getattr(s.stats(), counter) for s in alone)
 
 
+def test_a_rank_that_holds_the_second_head_samples_as_the_whole_layer_does():
+    qkv, outputs = random_qkv(1204, members=1), []
+    for heads, first_head in ((2, 0), (1, 1), (1, 0)):
+        cache = packed_cache(1, heads=heads, first_head=first_head, budget=256)
+        row, own = cache.admit(1200), [x[:, -heads:] for x in qkv]
+        parts = [run_pass(cache, {row: next_tokens(cache, row, own, n)})[row] for n in (1200, 4)]
+        outputs.append([out[:, -1] for out in parts])
+    for whole, second, misnumbered in zip(*outputs, strict=True):
+        assert same_bits(second, whole) and not same_bits(misnumbered, whole)
+
+
 @pytest.mark.gpu
 def test_decoding_rows_take_the_same_launches_at_the_same_addresses(monkeypatch):
     """So a graph that was captured on an idle pass is good for any later sequences."""

@@ -7,8 +7,7 @@ import pytest
 from .engines import BLOCK, SPARSE, answers, engine, generate, greedy, text
 
 DOCUMENT = text(4 * BLOCK + 30)
-# The sample of light pages is drawn by a head's number within its rank, so it would differ.
-OPTIONS = SPARSE | {"format": "fp16", "tail": "drop"}
+OPTIONS = SPARSE | {"format": "fp16"}
 
 
 def run(llm):
