@@ -87,6 +87,7 @@ def test_a_turn_in_another_encoding_is_never_asked(turns, capsys):
 @pytest.mark.parametrize(
     ("data", "kind"),
     [(b"%PDF-1.4\n1 0 obj", "a PDF"), (b"PK\x03\x04\x14\0", "docx"), (gzip.compress(b"a"), "gzip")],
+    ids=["pdf", "docx", "gzip"],  # gzip's bytes hold the time, and workers must collect alike
 )
 def test_a_document_that_is_not_plain_text_is_named(read, data, kind, encoding):
     with pytest.raises(ValueError, match=f"{kind}.*save its text"):
