@@ -8,7 +8,7 @@ VLLM_BIN := .venv-vllm/bin
 VLLM_READY := .venv-vllm/.ready
 VLLM_STANDIN := tests/vllm/standin
 
-.PHONY: demo test lint format gpu-check vllm-env test-vllm
+.PHONY: demo test test-slow lint format gpu-check vllm-env test-vllm
 
 # A pool of 2048 cells under a prompt of about 5,000 tokens, so that pages are evicted.
 demo: $(INSTALLED)
@@ -17,7 +17,10 @@ demo: $(INSTALLED)
 	$(BIN)/python -m kvstream_torch replay trace.bin
 
 test: lint
-	$(BIN)/python -m pytest -n 2 --dist loadgroup
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not slow"
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest -n 2 -m slow
 
 # Every rank imports vLLM anew, which is several times slower without bytecode.
 test-vllm: $(VLLM_READY)

@@ -44,7 +44,7 @@ class _KernelBar:
 
     def begin(self, name: str, total: int) -> None:
         if self._bar is None:
-            note("compiling kernels takes a minute or two; later runs will find them on disk")
+            note("compiling kernels takes a few minutes; later runs will find them on disk")
             self._bar = tqdm(desc="compiling", total=total, bar_format=_FORMAT)
         self._bar.n = len(self._names - {name})
         self._names.add(name)

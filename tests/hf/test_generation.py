@@ -131,6 +131,7 @@ def test_each_layers_pool_lives_on_its_own_device():
         assert stream._rows.layer.pool.data.device.type == device
 
 
+@pytest.mark.slow
 def test_tensor_parallel_ranks_stream_their_own_heads(tmp_path):
     pytest.importorskip("accelerate")
     model, ids = tiny(), prompt(410)

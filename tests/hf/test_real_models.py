@@ -13,6 +13,7 @@ pytestmark = pytest.mark.hub
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.mark.slow
 def test_smollm2_recalls_an_early_fact_with_the_same_tokens_in_any_pool(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)

@@ -8,6 +8,8 @@ from kvstream_torch.kernels.backend import Kernels
 from kvstream_torch.kernels.triton.group_logits import WARPS
 from tests.helpers import output_of
 
+# Groups start first, so one worker does this while the other compiles the CPU kernels for both.
+pytestmark = pytest.mark.xdist_group("compile")
 EVERY_KERNEL = {
     *Kernels.__annotations__,
     "merge",
@@ -20,7 +22,9 @@ SHARED_BYTES = {"sm_61": 48 * 1024, "gfx942": 64 * 1024, "gfx1100": 64 * 1024}
 
 
 @pytest.mark.parametrize(
-    "target", ["sm_61", "sm_80", "sm_89", "sm_90", "sm_120", "gfx942", "gfx1100"]
+    "target",
+    ["sm_89", "sm_90", "gfx942"]
+    + [pytest.param(t, marks=pytest.mark.slow) for t in ("sm_61", "sm_80", "sm_120", "gfx1100")],
 )
 def test_every_kernel_compiles(target):
     tuned = target in ("sm_80", "sm_90")

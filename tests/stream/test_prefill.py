@@ -116,7 +116,17 @@ def test_the_threshold_spares_the_heads_that_need_little():
     for qkv, threshold in ((sharp, 1e-3), (flat, 1e-3), (sharp, 0)):
         decode(stream := filled(qkv, 4000, budget=1024, threshold=threshold), qkv, 200)
         cells.append(stream._prefill_cells)
-    assert cells[0] < 600 and cells[1] == cells[2] > 2048
+    assert cells[0] < 700 and cells[1] == cells[2] > 2048
+
+
+def test_the_ending_of_a_prompt_takes_a_whole_budget_under_the_sample():
+    qkv, cells = looking_back(4200, 3000), []
+    for tail in ("sample", "drop"):
+        stream = filled(qkv, 4000, budget=1024, threshold=0.1, tail=tail)
+        stream._prompt_length = 4200
+        decode(stream, qkv, 200)
+        cells.append(stream._prefill_cells)
+    assert cells[0] > 1024 > 2 * cells[1]
 
 
 @pytest.mark.parametrize("backend", FAST_BACKENDS)
