@@ -31,7 +31,7 @@ DRAWS = 2**16  # the values that a draw can take
 PAGE_STEP, HEAD_STEP = 40503, 27146  # the fractions of the golden ratio and of sqrt(2), in DRAWS
 MAX_FACTOR = 1024.0  # the most times that a page counts
 LEVEL_STEPS = 3  # of Newton's method, from the cut
-SAMPLED_FLOOR = 6.0  # thresholds that a rank must reach, for about the cells that "drop" takes
+SAMPLED_FLOOR = 3.0  # thresholds that a rank must reach; 6 took a fifth fewer cells, and lost facts
 
 # The sketch errs in proportion to how widely a head's logits spread. They spread most in the heads
 # that fetch facts, which seem to need few pages. So the floor is divided by its heads' mean doubt:

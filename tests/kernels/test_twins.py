@@ -158,7 +158,7 @@ def test_both_passes_of_a_long_scan_and_the_threshold(
     q, k, v = random_qkv(length, heads=1, members=members, dim=dim)
     k *= torch.rand(1, 1, groups + 2, 1).repeat_interleave(64, 2).roll(16, 2)[:, :, :length] + 1
     q = q[:, :, -1:] + 0.3 * q[:, :, -draft:]
-    threshold = 0.064 if groups > 100 else 0.02  # between the minimum and the budget
+    threshold = 0.128 if groups > 100 else 0.02  # between the minimum and the budget
     options = {"budget": 512, "threshold": threshold, "page": page, "evict": "forecast"}
     sides = []
     for name in (backend, "reference"):

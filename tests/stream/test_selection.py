@@ -97,7 +97,7 @@ def test_the_sample_keeps_the_balance_between_one_key_and_a_diffuse_tail(backend
 
 def test_under_the_sample_a_higher_threshold_takes_fewer_pages_down_to_the_minimum():
     qkv = random_qkv(16_100, heads=1, members=1, dim=64)
-    pages = [pages_per_query(qkv, 16_090, budget=4096, threshold=t)[0] for t in (0, 0.002, 0.1)]
+    pages = [pages_per_query(qkv, 16_090, budget=4096, threshold=t)[0] for t in (0, 0.004, 0.2)]
     assert pages[0] > 249 and 128 < pages[1] < 240 and pages[2] == 128
 
 
@@ -107,7 +107,7 @@ def test_a_head_whose_scores_spread_widely_takes_more_pages_under_the_sample(bac
     aim, noise, pages = 8 * q[:, :, -1:] / q[:, :, -1].square().sum(), k.clone(), []
     for gap, tail in ((4, "sample"), (10, "sample"), (10, "drop")):  # in logits
         k[:, :, :2064] = noise[:, :, :2064] - gap * aim
-        pages.append(pages_per_query(qkv, 4240, budget=1024, threshold=0.1, tail=tail)[0])
+        pages.append(pages_per_query(qkv, 4240, budget=1024, threshold=0.2, tail=tail)[0])
     assert pages == [32, 58, 32]  # the minimum, or the budget
 
 
