@@ -1,5 +1,7 @@
+import gc
 import os
 import signal
+from importlib.util import find_spec
 
 if os.environ.get("PYTEST_XDIST_WORKER"):
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # workers' threads would fight over the cores
@@ -10,6 +12,14 @@ import torch
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    if find_spec("triton"):
+        from tests import quick_interpreter
+
+        quick_interpreter.install()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through all of torch and transformers
 
 
 @pytest.fixture(autouse=True)
