@@ -12,7 +12,7 @@ import torch
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-    if find_spec("triton"):
+    if find_spec("triton") and not find_spec("vllm"):  # there tests/vllm/standin does it
         from tests import quick_interpreter
 
         quick_interpreter.install()

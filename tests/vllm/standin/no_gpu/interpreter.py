@@ -1,5 +1,6 @@
 """Triton's interpreter, as the only way that kernels run in this process."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import triton.language as tl
@@ -15,6 +16,9 @@ def install():
         logits, k, p
     )
     JitWarmupRegistry.warmup = lambda self: None  # there is nothing to compile
+
+    builder = interpreter.interpreter_builder  # outside debug mode its checks are thrown away
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
 
     # The interpreter patches Triton's language anew for every call, which is most of a step's time.
     patch, patched = interpreter._patch_lang, []
