@@ -114,9 +114,11 @@ def test_a_chunk_never_waits_for_the_device_and_its_launches_do_not_follow_its_t
 def test_the_threshold_spares_the_heads_that_need_little():
     sharp, flat, cells = looking_back(4200, 3000), random_qkv(4200, dim=64), []
     for qkv, threshold in ((sharp, 1e-3), (flat, 1e-3), (sharp, 0)):
-        decode(stream := filled(qkv, 4000, budget=1024, threshold=threshold), qkv, 200)
+        stream = filled(qkv, 4000, budget=1024, threshold=threshold)
+        stream._prompt_length = 100_000  # a prompt's ending takes more
+        decode(stream, qkv, 200)
         cells.append(stream._prefill_cells)
-    assert cells[0] < 700 and cells[1] == cells[2] > 2048
+    assert cells[0] < 600 and cells[1] == cells[2] > 2048
 
 
 def test_the_ending_of_a_prompt_takes_a_whole_budget_under_the_sample():
