@@ -5,16 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import rule
 from .. import tiles as tiling
 from ..tiles import Quota, TilePages, Tiles
 from .common import tuning
 from .launch import entry
 from .radix import among_lowest, kth_lowest, push
+from .rank import share_floor
 from .sample import draw
 
 BLOCK = tl.constexpr(1024)  # pages
-THRESHOLD_PAGES = tl.constexpr(rule.THRESHOLD_PAGES)
 NEIGHBOUR_SHARE = tl.constexpr(tiling.NEIGHBOUR_SHARE)
 MAX_TILE_FACTOR = tl.constexpr(tiling.MAX_TILE_FACTOR)
 HIGHEST = tl.constexpr(2**31 - 1)  # a page's key is its rank with these bits flipped
@@ -52,9 +51,7 @@ def _choose_tiles(
     tile, head = tl.program_id(0), tl.program_id(1)
     task, pages = head.to(tl.int64) * tl.num_programs(0) + tile, tl.load(bounds + 4 * tile + 2)
     weights, keys, listed = weights + task * room, keys + task * room, listed + task * most
-    floor = (
-        tl.full((), THRESHOLD_PAGES, tl.float32) / tl.maximum(pages, THRESHOLD_PAGES) * threshold
-    )
+    floor = share_floor(threshold, pages)
     start, count = 0, 0
     while start < pages:
         page = start + tl.arange(0, BLOCK)

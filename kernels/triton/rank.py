@@ -104,7 +104,7 @@ def most_pages(budget: int, cells: tl.tensor, L: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _weight_floor(threshold: float, pages: tl.tensor) -> tl.tensor:
+def share_floor(threshold: float, pages: tl.tensor) -> tl.tensor:
     flat = tl.full((), THRESHOLD_PAGES, tl.float32)
     return tl.minimum(flat / tl.maximum(pages, 1).to(tl.float32), 1.0) * threshold
 
@@ -169,7 +169,7 @@ def _grade(
     if span == 0:
         window = tl.exp2(tl.load(masses + groups, real, 0.0) - peak) * share
         tl.store(weights + room, tl.sum(tl.where(share > 0, 1 - window, 0.0)))
-        floor = _weight_floor(threshold, sealed * L.group_pages)
+        floor = share_floor(threshold, sealed * L.group_pages)
         if weighed & (sample != 0) & (of_groups == 0):
             doubt = doubts(scores, sealed * L.group_pages, real, min(BLOCK, PROBES))
             floor *= MEMBERS / tl.sum(tl.where(real, doubt, 0.0))
