@@ -28,8 +28,9 @@ from kvstream_torch._measure.hardware import choose_dtype, describe
 from .gguf_file import write_gguf
 
 CPU = torch.device("cpu")
-SETTINGS = [  # quantised values need flash attention
-    f"-fa {flash} -ctk {keys} -ctv {values}"
+# Quantised values need flash attention. Without it, small batches (-ub) read a long prompt faster.
+SETTINGS = [
+    f"-fa {flash} -ctk {keys} -ctv {values} -ub {batch}"
     for flash, keys, values in (
         ("on", "f16", "f16"),
         ("on", "f32", "f32"),
@@ -38,6 +39,7 @@ SETTINGS = [  # quantised values need flash attention
         ("off", "f32", "f32"),
         ("off", "q8_0", "f16"),
     )
+    for batch in (32, 512)
 ]
 TRIAL_CONTEXT = 8192
 
