@@ -23,6 +23,8 @@ from kvstream_torch._base.options import Options, parse_size
 from kvstream_torch._cli.flags.common import DEFAULT_MODEL
 from kvstream_torch._measure.bench.entrants import PEERS, parse_entrants
 from kvstream_torch._measure.bench.job import asking_about, run_jobs
+from kvstream_torch._measure.bench.model import check_context
+from kvstream_torch._measure.bench.timing import SkippedError
 from kvstream_torch._measure.hardware import choose_dtype, describe
 
 from .gguf_file import write_gguf
@@ -105,6 +107,10 @@ def main(argv: list[str] | None = None) -> None:
     if len(document) < max(contexts):
         raise SystemExit(f"{args.text} has only {len(document):,} tokens; lower --contexts")
     model, settings = load(args.model, args.layers, dtype), [args.setting]
+    try:
+        check_context(model, max(contexts) + args.tokens)
+    except SkippedError as error:
+        raise SystemExit(f"the job is too long: {error}; lower --contexts") from None
     print(f"{args.model}, {model.config.num_hidden_layers} layers, on {describe(CPU)}")
 
     with TemporaryDirectory() as folder:

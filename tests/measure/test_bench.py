@@ -82,6 +82,11 @@ def test_llama_cpp_reads_the_same_prompt(tmp_path, capsys):
     llama_cpp.main([str(text), *flags, "--setting=-fa on"])
     assert capsys.readouterr().out.count("200 tokens in") == 2
 
+    text.write_text("A long text, told many times over. " * 5000)
+    with pytest.raises(SystemExit, match="33,002 positions, and the model's context is 32,768"):
+        llama_cpp.main([str(text), *flags, "--contexts", "33000"])
+    assert "llama.cpp" not in capsys.readouterr().out
+
 
 def test_a_prefills_growth_and_kernels_are_reported(capsys):
     flags = ["--past", "4000", "--attention", "1x2x32", "--options", "budget=256"]
