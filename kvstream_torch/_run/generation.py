@@ -36,6 +36,7 @@ class Generation:
     stops: Collection[int] = ()  # lengths at which a chunk must end
     read_to: int | None = None  # with no answer, where to stop; the rest only tells where it ends
     wants_snapshots: bool = False
+    tenant: str = ""  # prompts are shared only within one
 
     tokens: list[int] = field(default_factory=list, init=False)  # the answer
     reused: int = field(default=0, init=False)  # prompt tokens that were not read
