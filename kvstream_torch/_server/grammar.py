@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -109,6 +109,19 @@ class Matcher:
         mask = bytearray(self._matcher.compute_logit_bias())
         self._check()
         return torch.frombuffer(mask, dtype=torch.uint8).bool()
+
+    def ahead(self, draft: Sequence[int]) -> list[Tensor]:
+        """bool [vocabulary]: the tokens that may come next, and then those that may follow each
+        leading token of `draft` that is permitted. The matcher stays where it is."""
+        masks = [self.allowed()]
+        for token in draft:
+            if token >= len(masks[-1]) or not masks[-1][token] or self.finished:
+                break
+            self.accept(token)
+            masks.append(self.allowed())
+        self._matcher.rollback(len(masks) - 1)
+        self._check()
+        return masks
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)

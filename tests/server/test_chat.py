@@ -6,6 +6,7 @@ from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
+import torch
 from transformers import GenerationConfig
 
 pytest.importorskip("llguidance")
@@ -258,3 +259,22 @@ def test_only_a_strict_schema_is_refused_for_a_keyword_that_cannot_be_enforced()
     assert chat.allows("[1]", **wanting(False)) and not chat.allows("{}", **wanting(False))
     with pytest.raises(ApiError, match="uniqueItems"):
         chat.order(**wanting(True))
+
+
+@each_family
+def test_looking_ahead_gives_the_masks_of_a_draft_and_changes_nothing(family):
+    chat = Chat(family.tokenizer())
+    stepped, looking = (chat.order(tools=TOOLS, tool_choice="required").matcher for _ in "ab")
+    tokens = chat.tokenizer.encode(f"{family.first}{family.last}<end>")
+    masks = []
+    for token in tokens:
+        masks += stepped.ahead([])
+        if stepped.finished:
+            break
+        stepped.accept(token)
+    for i, token in enumerate(tokens[: len(masks) - 1]):
+        found = looking.ahead(tokens[i : i + 3])
+        assert len(found) >= min(4, len(masks) - i)
+        assert all(map(torch.equal, found, masks[i:]))
+        assert len(looking.ahead([token, 2**20, token])) == 2
+        looking.accept(token)
