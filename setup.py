@@ -14,7 +14,8 @@ SERVE = [
     "transformers>=5.27",
     "uvicorn>=0.30",
 ]
-PEERS = ["accelerate", "openai", "peft", "torchao"]  # what the tests use beside the cache
+GGUF = ["accelerate", "gguf>=0.17"]
+PEERS = ["anthropic", "openai", "peft", "torchao"]  # what the tests use beside the cache
 TOOLS = ["mypy", "pytest", "pytest-xdist", "ruff", "uv"]
 
 with open("README.md", encoding="utf-8") as readme:
@@ -42,10 +43,11 @@ setup(
         "triton>=3.6; sys_platform == 'linux'",
     ],
     extras_require={
+        "gguf": GGUF,
         "plot": ["matplotlib>=3.8"],
         "serve": SERVE,
         "vllm": ["vllm==0.35.*"],
-        "dev": [*SERVE, *PEERS, "matplotlib>=3.8", *TOOLS],
+        "dev": [*SERVE, *GGUF, *PEERS, "matplotlib>=3.8", *TOOLS],
     },
     entry_points={
         "console_scripts": ["kvstream = kvstream_torch._cli:main"],

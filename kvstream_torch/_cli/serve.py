@@ -16,7 +16,7 @@ from .._base.options import Options
 from . import serve_vllm
 from .flags.common import cache_options
 from .flags.engine import uses_vllm
-from .flags.running import reuse_options
+from .flags.running import api_keys, reuse_options
 from .output import gib, note, print_json
 
 if TYPE_CHECKING:
@@ -33,9 +33,7 @@ def run(args: argparse.Namespace) -> None:
         serve_vllm.run(args)
     _check_installed()
     options, reuse = Options.parse(**cache_options(args)), reuse_options(args)
-    key = os.environ.get("KVSTREAM_API_KEY") if args.api_key is None else args.api_key
-    if key is not None and not (key.isascii() and key.isprintable() and key.strip() == key != ""):
-        raise ValueError("the API key must be printable ASCII, not empty and with no outer spaces")
+    keys = api_keys(args)
     with _bind(args.host, args.port) as listener:  # first, since the port may be taken
         from .._run.linears import speed_up_linears
         from .._run.runner import Runner
@@ -50,8 +48,8 @@ def run(args: argparse.Namespace) -> None:
         tokenizer, context = checkpoint.tokenizer(), _context(checkpoint, options, args)
         rows = _rows(checkpoint, options, context, args)
         host, port = listener.getsockname()[:2]
-        access = Access(key, args.allow_origin, loopback=ip_address(host).is_loopback)
-        if not access.loopback and not key:
+        access = Access(keys, args.allow_origin, loopback=ip_address(host).is_loopback)
+        if not access.loopback and not keys:
             note("note: whoever can reach this port can use the model; set --api-key")
         check_reuse_dir(args.reuse_dir)
         spare_ram = _spare_ram(checkpoint, options, context, rows, args)

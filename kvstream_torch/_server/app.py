@@ -15,6 +15,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from .._base.tenants import tenant_of
 from .errors import ApiError
 from .guard import Access
 from .metrics import Metrics
@@ -71,7 +72,7 @@ class Server(uvicorn.Server):
 
 def _make_app(routes: "_Routes", access: Access) -> FastAPI:
     async def guard(request: Request) -> None:
-        access.check(request.headers, needs_key=request.scope["path"] != "/health")
+        request.state.key = access.check(request.headers, request.scope["path"])
 
     # No schema, and so no documentation pages, which would load scripts from the web.
     app = FastAPI(openapi_url=None, dependencies=[Depends(guard)])
@@ -136,9 +137,11 @@ class _Routes:
     async def _answer(self, connection: Request, kind: type[ChatRequest | TextRequest]) -> Response:
         request = await asyncio.to_thread(kind.parse, await self._body(connection))
         self._check_name(name := request.model or self.names[0])
+        key = connection.state.key
+        tenant = tenant_of(key, request.cache_salt, request.user, request.safety_identifier)
         job = self.worker.admit()
         try:
-            job.start(await asyncio.to_thread(self.orders.make, request))
+            job.start(await asyncio.to_thread(self.orders.make, request, tenant))
         except BaseException:
             job.close()
             raise

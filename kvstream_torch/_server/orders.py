@@ -18,6 +18,7 @@ from .chat.rules import ReplyRules, content_schema
 from .chat.style import Style
 from .errors import ApiError, blaming
 from .grammar import Lark, Matcher, read_vocabulary
+from .length import TooLongError, may_be_huge, refuse_if_huge
 from .protocol import MAX_CHOICES, ChatRequest, Request, TextRequest
 
 _TEXT_TOKENS = 16  # OpenAI's default for /v1/completions; a chat's is the rest of the context
@@ -46,6 +47,7 @@ class Order:
     echo: bool = False
     reader: Callable[..., Reader] | None = None  # a chat's, given where to emit
     marks: Collection[int] = ()  # the tokens that the reader must see
+    tenant: str = ""
 
 
 class Orders:
@@ -57,7 +59,7 @@ class Orders:
         self.token_count = model.get_input_embeddings().num_embeddings
         self.style = Style.of(tokenizer)
 
-    def make(self, request: Request) -> Order:
+    def make(self, request: Request, tenant: str = "") -> Order:
         self._check_ids("logit_bias", list(request.logit_bias or ()))
         if isinstance(request, ChatRequest):
             order = self._for_chat(request)
@@ -67,7 +69,15 @@ class Orders:
         if request.alternatives is not None:
             with blaming("logprobs"):
                 order.vocabulary = self._vocabulary
+        order.tenant = tenant
         return order
+
+    def count(self, request: ChatRequest) -> int:
+        """The tokens in its prompt. Far past the context it is an estimate."""
+        try:
+            return len(self._chat_tokens(request)[0])
+        except TooLongError as error:
+            return error.tokens
 
     def _for_chat(self, request: ChatRequest) -> Order:
         rules = ReplyRules.of(request)
@@ -122,6 +132,9 @@ class Orders:
             messages[:-1] = map(reasoning_in_content, messages[:-1])
         tools = list(map(tool_description, request.tools or ()))
         with blaming("messages"):
+            if may_be_huge(str([messages, tools]), self.context):  # the template may drop much
+                text = template.text(messages, tools)
+                refuse_if_huge(self.tokenizer, text, self.context, "messages")
             tokens = template.tokens(
                 messages, tools, variables | (request.chat_template_kwargs or {})
             )
@@ -150,6 +163,8 @@ class Orders:
         return order
 
     def _text_prompt(self, given: str | list[int], request: TextRequest) -> OrderedPrompt:
+        if isinstance(given, str):
+            refuse_if_huge(self.tokenizer, given, self.context, "prompt")
         tokens = text_tokens(self.tokenizer, given) if isinstance(given, str) else given
         prompt = self._prompt(tokens, "prompt", request, _TEXT_TOKENS)
         if not request.echo and request.alternatives is None:
@@ -172,11 +187,7 @@ class Orders:
         if not tokens:
             raise ApiError(400, f"{param} is empty; give it some text", param)
         if len(tokens) + min(wanted, 1) > self.context:
-            message = (
-                f"the maximum context length is {self.context} tokens, with the answer, and the "
-                f"prompt has {len(tokens)}; shorten it"
-            )
-            raise ApiError(400, message, param, "context_length_exceeded")
+            raise TooLongError(len(tokens), self.context, param)
         self._check_ids(param, tokens)
         return OrderedPrompt(tokens, min(wanted, self.context - len(tokens)))
 

@@ -30,10 +30,8 @@ _IGNORED = {  # they cannot change the answer
     "prompt_cache_options",
     "prompt_cache_retention",
     "provider_specific_fields",
-    "safety_identifier",
     "service_tier",
     "store",
-    "user",
 }
 _NEUTRAL: dict[str, list[Any]] = {  # where a route lacks the field, the values that ask for nothing
     "best_of": [1],
@@ -94,6 +92,9 @@ class Request(_Object):
     response_format: ResponseFormat | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
+    cache_salt: str | None = None  # these three name a tenant
+    user: str | None = None
+    safety_identifier: str | None = None
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
@@ -216,9 +217,8 @@ class ChatRequest(Request):
         for i, message in enumerate(self.messages):
             yield from _unsupported(message.model_extra, f"messages[{i}].")
             for part in message.content if isinstance(message.content, list) else ():
-                if part.type not in ("text", "refusal") or getattr(part, part.type) is None:
-                    fault = f"a part of type {part.type[:80]!r} has no usable text; send only text"
-                    yield f"messages[{i}].content", fault
+                if part.type in ("text", "refusal") and getattr(part, part.type) is None:
+                    yield f"messages[{i}].content", f"a part of type {part.type} has no {part.type}"
 
 
 class TextRequest(Request):

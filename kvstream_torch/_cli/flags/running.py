@@ -1,6 +1,7 @@
 """Flags of the commands that run or replay a job."""
 
 import argparse
+import os
 from collections.abc import Callable
 from dataclasses import fields
 from os.path import expanduser
@@ -38,7 +39,12 @@ def serve(parser: Any) -> None:
     add_model(parser)
     parser.add_argument("--host", default="127.0.0.1", help="(default %(default)s)")
     add_size(parser, "--port", 8000, "0 takes any free one", least=0, most=65535)
-    parser.add_argument("--api-key", metavar="KEY", help="require it (default $KVSTREAM_API_KEY)")
+    parser.add_argument(
+        "--api-key",
+        action="append",
+        metavar="KEY",
+        help="require it; may be repeated (default: each line of $KVSTREAM_API_KEY)",
+    )
     parser.add_argument(
         "--allow-origin",
         action="append",
@@ -113,6 +119,15 @@ def seed(value: str) -> int:
     if number not in SEEDS:
         raise argparse.ArgumentTypeError(f"it must be from -2^63 to 2^64 - 1, not {value}")
     return number
+
+
+def api_keys(args: argparse.Namespace) -> list[str]:
+    keys: list[str] = args.api_key or []
+    if not keys and (lines := os.environ.get("KVSTREAM_API_KEY")) is not None:
+        keys = lines.splitlines() or [""]
+    if not all(key.isascii() and key.isprintable() and key.strip() == key != "" for key in keys):
+        raise ValueError("an API key must be printable ASCII, not empty and with no outer spaces")
+    return keys
 
 
 def reuse_options(args: argparse.Namespace) -> dict[str, Any]:
