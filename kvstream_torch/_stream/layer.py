@@ -10,7 +10,7 @@ from torch import Tensor
 from .._base.options import Options
 from .._base.tensors import tensor_bytes
 from ..kernels.buffers import Query, Step
-from ..kernels.layout import COVERAGE_UNIT, MAX_QUERIES, MINMAX, round_up, sealed_groups
+from ..kernels.layout import COVERAGE_UNIT, MAX_QUERIES, round_up, sealed_groups
 from ..kernels.policy import FORECAST
 from .backends import kernels_for
 from .hooks import Hook, call_hooks
@@ -126,30 +126,44 @@ class Layer:
         self.selector.forget(row, past, past + tokens)
         self.pool.empty(row, 0)  # a slot may be assigned and not filled, or hold an undone page
 
-    def prefill(self, chunk: PromptChunk, call: Attention, named: Tensor | None = None) -> None:
+    def prefill(
+        self, chunk: PromptChunk, call: Attention, named: Tensor | None = None, causal: int = 1
+    ) -> None:
         """Reads more than 16 tokens of one row, past the pool. `named` [H or 1, queries, n] lists
-        the cells that each query sees, when there is no selector."""
+        the cells that each query sees, when there is no selector. `causal` is a Feed's."""
         expansion, tokens = call.expansion, call.kv[0].shape[2]
         if expansion and not (
             named is None
             and reads_expanded(self.store, self.options, chunk, tokens, call.query, expansion)
         ):
-            return self._absorbed(call, lambda inner: self.prefill(chunk, inner, named))
+            return self._absorbed(call, lambda inner: self.prefill(chunk, inner, named, causal))
         if chunk.stepwise:
             return self._prefill_stepwise(chunk, call)
         store, (row, past), (k, v) = self.store, chunk[:2], (part[0] for part in call.kv)
         if not call.reader:
             store.seal(row, past, k, v)
-        if call.query.q.shape[2]:
-            held = past + k.shape[1] if call.reader else past
-            tally = prefill(
-                store, self.options, chunk, held, call.query, (k, v), named, call.out[0], expansion
-            )
+        held, first = past + tokens if call.reader else past, tokens - call.query.q.shape[2]
+        for options, start, end in self._readings(past, first, tokens, causal):
+            asked, kv = slice(start - first, end - first), (k[:, :end], v[:, :end])
+            query, out = replace(call.query, q=call.query.q[:, :, asked]), call.out[0, asked]
+            part = chunk._replace(ending=max(chunk.ending - (tokens - end), min(chunk.ending, 1)))
+            tally = prefill(store, options, part, held, query, kv, named, out, expansion)
             self.journal.on_failure(setattr, self, "prefill_tally", self.prefill_tally)
             self.prefill_tally = self.prefill_tally + tally
         if not call.reader:
             store.keep_raw(row, past, k, v)
             self._forget(row, past, past + k.shape[1])
+
+    def _readings(
+        self, past: int, first: int, tokens: int, causal: int
+    ) -> list[tuple[Options, int, int]]:
+        """How a chunk's queries from `first` on attend. In sparse prefill neighbours choose their
+        pages together, so the tokens after the first whose output is read attend densely."""
+        options, split = self.options, tokens
+        if options.prefill == "sparse" and 0 < options.limit < past + tokens:
+            split = max(tokens - causal + 1, first) if causal < tokens else first
+        parts = (options, first, split), (replace(options, prefill="dense"), split, tokens)
+        return [part for part in parts if part[1] < part[2]]
 
     def _prefill_stepwise(self, chunk: PromptChunk, call: Attention) -> None:
         """Decodes the queries in turn. Nothing is resolved, so the pool and traces see nothing."""
@@ -276,8 +290,7 @@ class Layer:
         lookups, misses, overflows = self.pool.counters.sum((0, 1)).tolist()
         covered, queries = self.selector.coverage.sum((0, 1)).tolist()
         groups = len(set().union(*store.groups))
-        # Upper bounds and a caller's indices say nothing about the mass that they leave out.
-        estimated = queries and self.options.selector and store.layout.sketch != MINMAX
+        estimated = queries and self.options.selector  # indices say nothing of what they leave out
         return Stats(
             lookups=lookups,
             misses=misses,

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._base.ram import check_ram
 from .._base.tensors import is_capturing, on_device, working_on
 from ..kernels.buffers import Query, Step
-from ..kernels.layout import MAX_QUERIES, round_up
+from ..kernels.layout import MAX_QUERIES, round_up, sealed_groups
 from .arena import Arena
 from .hooks import Hook
 from .journal import Journal, require
@@ -49,16 +49,13 @@ class PackedCache:
         self._plan: PassPlan | None = None  # of the open pass
         self._sequences: list[_Sequence | None] = [None] * rows
         self.layers: dict[int, Layer] = {}
-        # For each device, the entries of the rows of one token, and steps over the first few.
-        self._entries: dict[torch.device, Tensor] = {}
-        self._singles: dict[tuple[torch.device, int], Step] = {}
+        self._devices = {shape.device for shape in shapes.values()}
+        self._known_steps: dict[tuple[torch.device, int, int], Step] = {}  # by entries and width
         for index, shape in shapes.items():
             if shape.options.selector is None:
                 raise ValueError("selector=None needs indices=, which only KVStream takes")
             with working_on(shape.device):
                 self.layers[index] = Layer(shape, rows, self._journal)
-                entries = torch.zeros(rows, 3, dtype=torch.int32, device=shape.device)
-                self._entries.setdefault(shape.device, entries)
         if tokens:
             self._journal.run(self._each, lambda layer: (layer.widen(tokens), layer.fit()))
 
@@ -100,7 +97,8 @@ class PackedCache:
         if not 0 <= length <= old.cells:
             raise ValueError(f"cannot keep {length} of a sequence's {old.cells} tokens")
         if length < old.cells:
-            new = old._replace(cells=length, capacity=length)
+            unseals = sealed_groups(length) < sealed_groups(old.cells)
+            new = old._replace(cells=length, capacity=length if unseals else old.capacity)
             self._change(row, new, lambda layer: layer.truncate(row, old.cells, length))
             self.events["rollback"] += 1
 
@@ -119,29 +117,45 @@ class PackedCache:
                 snapshots[index] = layer.snapshot(row, cells)
         return snapshots
 
-    def begin(self, feeds: Sequence[tuple[int, int]], pad_to: int | None = None) -> PassPlan:
+    def begin(
+        self,
+        feeds: Sequence[tuple[int, int]],
+        pad_to: int | None = None,
+        width: int = 1,
+        causal: Mapping[int, int] | None = None,
+    ) -> PassPlan:
         """Plans a pass of (row, tokens) in packed order, and allocates all that it needs.
 
-        With `pad_to`, every row must have one token, and idle ones follow. The plan then lies at
-        the same addresses each time, so a CUDA graph of an earlier such pass can replace `attend`.
+        With `pad_to`, the pass is [pad_to, width] tokens. Each feed has a line of that, which ends
+        in absent tokens if the feed is shorter, and idle lines follow. Their output is zero. The
+        plan lies at the same addresses each time, so a CUDA graph of an earlier pass of that shape
+        can replace `attend`.
+
+        `causal` says for how many of a row's last tokens the model's output is read, where that is
+        more than one. No later token then sways theirs, as it may in sparse prefill.
         """
         planned, start = [], 0
         for row, tokens in feeds:
-            sequence = self._sequence(row)
-            planned.append(Feed(row, start, tokens, sequence.cells, sequence.prompt_length))
-            start += tokens
+            sequence, wanted = self._sequence(row), causal.get(row, 1) if causal else 1
+            planned.append(Feed(row, start, tokens, sequence.cells, sequence.prompt_length, wanted))
+            start += tokens if pad_to is None else width
         if len({feed.row for feed in planned}) < len(planned) or any(n < 1 for _, n in feeds):
             raise ValueError("a pass takes each row once, with at least one token")
-        if pad_to is not None and not start == len(planned) <= pad_to <= self.rows:
-            raise ValueError(f"pad_to needs rows of one token, and is at most {self.rows}")
-        singles = [feed for feed in planned if feed.tokens == 1]
-        drafts = [feed for feed in planned if 1 < feed.tokens <= MAX_QUERIES]
-        ends = {feed.row: feed.past + feed.tokens for feed in planned}
-        self._journal.run(self._provide, ends, bool(singles or drafts))
-        steps = {device: self._steps(device, singles, drafts, pad_to) for device in self._entries}
         chunks = [feed for feed in planned if feed.tokens > MAX_QUERIES]
-        self._plan = plan = PassPlan(planned, pad_to or start, steps, chunks, pad_to is not None)
-        self._journal.on_failure(self._retract, singles + drafts)
+        if pad_to is not None:
+            longest = max((feed.tokens for feed in planned), default=1)
+            if not (len(planned) <= pad_to <= self.rows and longest <= width <= MAX_QUERIES):
+                raise ValueError(
+                    f"pad_to is at most {self.rows} and width at most {MAX_QUERIES}, and they must "
+                    "hold every feed"
+                )
+            start = pad_to * width
+        stepped = [feed for feed in planned if feed.tokens <= MAX_QUERIES]
+        ends = {feed.row: feed.past + feed.tokens for feed in planned}
+        self._journal.run(self._provide, ends, bool(stepped or pad_to))
+        steps = {device: self._steps(device, stepped, pad_to, width) for device in self._devices}
+        self._plan = plan = PassPlan(planned, start, steps, chunks, pad_to is not None)
+        self._journal.on_failure(self._retract, stepped)
         return plan
 
     def attend(
@@ -183,7 +197,7 @@ class PackedCache:
                 span = slice(feed.start, feed.start + feed.tokens)
                 queries, keys, values = (part[None, span].transpose(1, 2) for part in (q, k, v))
                 call = Attention(Query(queries, *softmax), (keys, values), out[None, span], *rest)
-                own.prefill(feed.chunk(own.options), call)
+                own.prefill(feed.chunk(own.options), call, causal=feed.causal)
             if len(out) > plan.tokens:
                 out[plan.tokens :] = 0
         plan.attended.add(layer)
@@ -195,7 +209,7 @@ class PackedCache:
         if plan.feeds and not plan.replayable and (missed := self.layers.keys() - plan.attended):
             self.abort()
             raise RuntimeError(f"the pass did not go through layers {sorted(missed)}")
-        for row, _, tokens, past, _ in plan.feeds:
+        for row, _, tokens, past, *_ in plan.feeds:
             self._journal.put(
                 self._sequences, row, self._sequence(row)._replace(cells=past + tokens)
             )
@@ -209,12 +223,16 @@ class PackedCache:
 
     @contextmanager
     def passing(
-        self, feeds: Sequence[tuple[int, int]], pad_to: int | None = None
+        self,
+        feeds: Sequence[tuple[int, int]],
+        pad_to: int | None = None,
+        width: int = 1,
+        causal: Mapping[int, int] | None = None,
     ) -> Iterator[PassPlan]:
         if self._plan:
             raise RuntimeError("another pass is open; commit or abort it first")
         try:
-            yield (plan := self.begin(feeds, pad_to))
+            yield (plan := self.begin(feeds, pad_to, width, causal))
             self.commit(plan)
         except BaseException:
             self.abort()
@@ -284,21 +302,31 @@ class PackedCache:
 
     @torch.inference_mode()
     def _steps(
-        self, device: torch.device, singles: list[Feed], drafts: list[Feed], pad_to: int | None
+        self, device: torch.device, feeds: list[Feed], pad_to: int | None, width: int
     ) -> list[PackedStep]:
         """Drafts take a step of their own, or one of them would widen every row's scratch."""
-        steps = []
-        if count := pad_to or len(singles):
-            if (step := self._singles.get((device, count))) is None:
-                step = self._singles[device, count] = Step(self._entries[device][:count])
-            entries = [feed.entry(1) for feed in singles] + [[0, 0, 0]] * (count - len(singles))
-            step.entries.copy_(on_device(entries, device, torch.int32))
-            steps.append(PackedStep(singles, step))
-        if drafts:
-            width = max(feed.tokens for feed in drafts)
-            wide = on_device([feed.entry(width) for feed in drafts], device, torch.int32)
-            steps.append(PackedStep(drafts, Step(wide)))
-        return steps
+        if pad_to:
+            return [PackedStep(feeds, self._step(device, feeds, pad_to, width), padded=True)]
+        kinds = [f for f in feeds if f.tokens == 1], [f for f in feeds if f.tokens > 1]
+        return [
+            PackedStep(alike, self._step(device, alike, len(alike), max(f.tokens for f in alike)))
+            for alike in kinds
+            if alike
+        ]
+
+    def _step(self, device: torch.device, feeds: list[Feed], count: int, width: int) -> Step:
+        """Steps of one width are the beginning of one tensor, which never moves."""
+        known = self._known_steps
+        if (device, self.rows, width) not in known:
+            entries = torch.zeros(self.rows, 2 + width, dtype=torch.int32, device=device)
+            known[device, self.rows, width] = Step(entries)
+        if (step := known.get((device, count, width))) is None:
+            step = known[device, count, width] = Step(
+                known[device, self.rows, width].entries[:count]
+            )
+        lines = [feed.entry(width) for feed in feeds] + [[0] * (2 + width)] * (count - len(feeds))
+        step.entries.copy_(on_device(lines, device, torch.int32))
+        return step
 
     def _retract(self, feeds: list[Feed]) -> None:
         for feed in feeds:

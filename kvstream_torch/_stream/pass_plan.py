@@ -21,6 +21,7 @@ class Feed(NamedTuple):
     tokens: int
     past: int  # the cells that it had before
     prompt_length: int
+    causal: int = 1  # its last tokens whose output is read, and which no later token may sway
 
     def entry(self, width: int) -> list[int]:
         """As `Step.entries` has it. A draft shorter than `width` ends in absent tokens."""
@@ -33,10 +34,12 @@ class Feed(NamedTuple):
 class PackedStep:
     """A step on one device, and the way between packed tokens and its [entries, tokens]."""
 
-    def __init__(self, feeds: Sequence[Feed], step: Step) -> None:
+    def __init__(self, feeds: Sequence[Feed], step: Step, padded: bool = False) -> None:
         self.step, self.shape = step, (len(step.entries), step.entries.shape[1] - 2)
         (count, width), first = self.shape, feeds[0].start if feeds else 0
-        in_order = all(f[1:3] == (first + at * width, width) for at, f in enumerate(feeds))
+        in_order = padded or all(
+            f[1:3] == (first + at * width, width) for at, f in enumerate(feeds)
+        )
         self.span = slice(first, first + count * width) if in_order else None
         if not in_order:
             device = step.entries.device

@@ -11,7 +11,7 @@ from kvstream_torch._base import ram
 from kvstream_torch.kernels.triton.launch import Entry
 from tests.helpers import BACKENDS, GPU, SPARSE, filled, part, random_qkv, same_bits
 from tests.kernels.sanitizer import sanitized
-from tests.stream.packing import next_tokens, packed_cache, run_pass
+from tests.stream.packing import next_tokens, pack, packed_cache, run_pass
 from tests.stream.test_interrupts import failures, run_failing
 
 
@@ -44,6 +44,38 @@ def test_any_mix_of_rows_gives_each_the_bits_it_has_alone(backend):
             assert same_bits(output[row], alone[rows.index(row)](*qkv, softcap=20.0))
     for counter in ("lookups", "misses"):
         assert getattr(cache.stats(), counter) == sum(getattr(s.stats(), counter) for s in alone)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_padded_pass_of_drafts(backend):
+    options = SPARSE | {"backend": backend}
+    qkv, cache = random_qkv(410, heads=1, backend=backend), packed_cache(3, 512, heads=1, **options)
+    alone = [filled(qkv, start, **options) for start in (398, 30)]
+    rows, counts = [admit(cache, stream) for stream in alone], (3, 1)
+    inputs = [next_tokens(cache, row, qkv, count) for row, count in zip(rows, counts, strict=True)]
+    lines = [pack([own], 4 - count) for own, count in zip(inputs, counts, strict=True)]
+    lines.append([torch.full_like(x, torch.nan) for x in lines[0]])
+    with cache.passing([], 3, 4) as idle:
+        pass
+    with cache.passing(list(zip(rows, counts, strict=True)), 3, 4) as plan:
+        out = cache.attend(plan, 0, *map(torch.cat, zip(*lines, strict=True))).unflatten(0, (3, 4))
+    assert [s.step for s in plan.steps[out.device]] == [s.step for s in idle.steps[out.device]]
+    for line, stream, own, count in zip(out, alone, inputs, counts, strict=False):
+        assert same_bits(line[:count].transpose(0, 1)[None], stream(*own))
+        assert not line[count:].any()
+    assert not out[2].any()
+    cache.check()
+
+
+@pytest.mark.parametrize("read", [1200, 240, 1])
+def test_no_later_token_sways_an_output_that_is_read(read):
+    qkv, outputs = random_qkv(1200), []
+    for inputs in (qkv, [torch.cat([x[:, :, :1000], -3 * x[:, :, 1000:]], 2) for x in qkv]):
+        cache = packed_cache(1, **SPARSE)
+        row = cache.admit(100_000)
+        with cache.passing([(row, 1200)], causal={row: read}) as plan:
+            outputs.append(cache.attend(plan, 0, *pack([inputs]))[:1000])
+    assert same_bits(*outputs) == (read > 1)
 
 
 def test_a_rank_that_holds_the_second_head_samples_as_the_whole_layer_does():
