@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
+from .._base.advice import naming_flags
+from .._base.ram import is_out_of_memory
 from .arguments import make_parser
 from .output import note, one_line
 
@@ -32,15 +34,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ValueError as error:
         note(f"error: {one_line(error)}")
     except RuntimeError as error:
-        if "out of memory" not in str(error) and "allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
-        note("error: out of memory; use a smaller model, context or --kv-resident")
+        note("error: out of memory; lower --kv-resident or --prefill-chunk, or see kvstream plan")
     return 1
 
 
 def _run(argv: Sequence[str] | None) -> int:
     args = make_parser().parse_args(argv)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), naming_flags():
         warnings.showwarning = lambda message, *where: note(f"note: {one_line(message)}")
         status: int | None = import_module(f".{args.command}", __name__).run(args)
     return status or 0

@@ -3,41 +3,32 @@
 import argparse
 from typing import Any
 
-from ..._base.options import (
-    BACKENDS,
-    PAGES,
-    PREFILLS,
-    SCANS,
-    TAILS,
-    Options,
-    parse_number,
-    parse_size,
-)
-from ...kernels.layout import FORMATS, SELECTORS
+from ..._base.advice import flag as flag_of
+from ..._base.options import BACKENDS, PAGES, PREFILLS, Options, parse_number, parse_size
+from ...kernels.layout import FORMATS
 from ...kernels.policy import POLICIES
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 
-_CACHE_FLAGS = {  # option: (flag, help)
-    "format": ("--kv", f"how pages are stored: {', '.join(FORMATS)}"),
-    "resident": ("--kv-resident", "cells in each pool on the device"),
-    "evict": ("--kv-evict", f"the eviction policy: {', '.join(POLICIES)}"),
-    "half_life": ("--kv-half-life", "calls over which an lrfu score halves"),
-    "budget": ("--kv-budget", "the most cells that a query attends to, or 'all'"),
-    "threshold": ("--kv-threshold", "the share of attention below which a page is left out"),
-    "tail": ("--kv-tail", f"what becomes of the pages below it: {', '.join(TAILS)}"),
-    "prefill": ("--kv-prefill", f"how a prompt is read: {', '.join(PREFILLS)}"),
-    "scan": ("--kv-scan", f"which groups a decoding query weighs: {', '.join(SCANS)}"),
-    "selector": ("--kv-select", f"how pages are weighed: {', '.join(SELECTORS)}"),
-    "stickiness": ("--kv-stickiness", "the favour shown to the last query's pages; 1 is none"),
-    "page": ("--kv-page", f"cells in a page: {', '.join(map(str, PAGES))}"),
-    "backend": ("--kv-backend", f"the kernels: {', '.join(BACKENDS)}"),
+_CACHE_FLAGS = {  # option: help
+    "format": f"how pages are stored: {', '.join(FORMATS)}",
+    "resident": "cells in each pool on the device",
+    "evict": f"the eviction policy: {', '.join(POLICIES)}",
+    "half_life": "calls over which an lrfu score halves",
+    "budget": "the most cells that a query attends to, or 'all'",
+    "threshold": "the share of attention below which a page is left out",
+    "prefill": f"how a prompt is read: {', '.join(PREFILLS)}",
+    "selector": "how pages are weighed: sketch, or none for a model's own indexer",
+    "stickiness": "the favour shown to the last query's pages; 1 is none",
+    "page": f"cells in a page: {', '.join(map(str, PAGES))}",
+    "backend": f"the kernels: {', '.join(BACKENDS)}",
 }
+_REMOVED = ("tail", "scan")  # `Options.parse` says what to do without them
 
 
 def cache_options(args: argparse.Namespace) -> dict[str, Any]:
     """The --kv flags that were given, unparsed."""
-    given = {name: getattr(args, f"kv_{name}", None) for name in _CACHE_FLAGS}
+    given = {name: getattr(args, f"kv_{name}", None) for name in (*_CACHE_FLAGS, *_REMOVED)}
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -68,9 +59,11 @@ def add_plot(parser: Any, what: str) -> None:
 def add_cache(parser: Any, *names: str, title: str = "the cache") -> None:
     group = parser.add_argument_group(title)
     for name in names or _CACHE_FLAGS:
-        flag, text = _CACHE_FLAGS[name]
-        text += "" if names else f" (default {getattr(Options, name)})"
-        group.add_argument(flag, dest=f"kv_{name}", metavar=name.upper(), help=text)
+        default = "from the free memory" if name == "resident" else getattr(Options, name)
+        text = _CACHE_FLAGS[name] + ("" if names else f" (default {default})")
+        group.add_argument(flag_of(name), dest=f"kv_{name}", metavar=name.upper(), help=text)
+    for name in () if names else _REMOVED:
+        group.add_argument(f"--kv-{name}", help=argparse.SUPPRESS)
 
 
 def add_size(parser: Any, flag: str, default: Any, text: str, **bounds: int) -> None:
