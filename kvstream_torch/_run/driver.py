@@ -67,6 +67,9 @@ class Driver:
             self._reading.reached(self._row)
         return self._call(forward, kwargs)
 
+    def expect_steps(self, longest: int) -> None:
+        """`generate` will only add a token to each row, up to this length."""
+
     def keep(self) -> None:
         """Adds what has been read to the library, however the request ended."""
         source, reading, contents = self._source, self._reading, self._contents
