@@ -5,17 +5,21 @@ import json
 import math
 import operator
 import re
+import warnings
+import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
+from .._base.files import StrPath
+from .altered import why_altered
 from .module_settings import (
     IDLE,
-    derived_buffers,
+    derived_tensors,
     is_model_code,
     is_random,
     plain_attributes,
@@ -23,11 +27,13 @@ from .module_settings import (
     summary,
 )
 from .support import text_config
-from .weights import WeightSamples, digest, stored_weights
+from .weights import digests, plain_parts, weight_digests
 
 _TRAINING_ONLY = (torch.nn.Dropout, torch.nn.Identity)
+_SETTINGS = "adapters", "modules", "config", "attributes", "buffers", "frequencies", "has_dropout"
 _VERSION_1_SAMPLES = 64
-_SMALL_BUFFER = 4096  # elements. Such a buffer is copied, so that a later edit does not count
+# Models that nobody edits, each with its weights' digests once they have been needed.
+_unchanging: "weakref.WeakKeyDictionary[Any, dict[str, str]]" = weakref.WeakKeyDictionary()
 
 
 def unwrapped(model: Any) -> Any:
@@ -37,42 +43,48 @@ def unwrapped(model: Any) -> Any:
     return next(inner, model)
 
 
-class ModelState:
-    """A model at one moment. It costs milliseconds; `identity` is a pass over the weights."""
+def mark_unchanging(model: Any) -> None:
+    """A promise, from whoever owns the model, that nobody edits or hooks it from now on. Its
+    weights are then read at most once."""
+    _unchanging.setdefault(unwrapped(model), {})
 
-    def __init__(self, model: Any) -> None:
-        self.names: list[str] = []  # of the tensors in use
+
+class ModelState:
+    """A model at one moment. It reads all the weights, as decoding one token does, since torch does
+    not count edits through `.data` or in inference mode."""
+
+    def __init__(self, model: Any, trust_hooks: bool = False) -> None:
+        self.trust_hooks = trust_hooks or model in _unchanging
+        self.altered = why_altered(model, self.trust_hooks)
         self.unused: set[str] = set()  # name prefixes of adapters that are off
         self.adapters: list[Any] = []  # each adapted layer's scales
         self.modules: list[Any] = []  # kinds of activation and the like, and constants such as eps
-        self.frequencies: list[Tensor] = []
         self.adapters_vary = False  # PEFT is choosing them by row or by token, for this call only
         self.attributes: dict[str, list[Any]] = defaultdict(list)  # by kind of module, and name
-        self.buffers: list[tuple[str, Tensor]] = []  # those that no checkpoint holds
         self.training: bool = model.training
         self.has_dropout = False  # so that no two passes give the same keys
-        tensors: list[Tensor] = []
-        self._visit(model, model, "", tensors)
-        self.samples = WeightSamples(tensors)
-        self.buffer_samples = WeightSamples(buffer for _, buffer in self.buffers)
-        self.buffers = [
-            (n, b.clone() if b.numel() <= _SMALL_BUFFER else b) for n, b in self.buffers
-        ]
+        self.addresses: list[int] = []  # of the tensors in use, which a CUDA graph holds
         self.dtype = str(model.dtype).removeprefix("torch.")
         self.config = _settings(model.config.to_dict())
+        modules = list(self._visit(model, model, ""))
+        self.frequencies = _listed(t for module in modules for t in _rotary_frequencies(module))
+        self.buffers = _summaries(
+            each for module in modules for each in derived_tensors(module, model)
+        )
+        self._weights = None if model in _unchanging else self._in_use(weight_digests(model))
 
-    def _visit(self, model: Any, module: Any, prefix: str, tensors: list[Tensor]) -> None:
+    def _visit(self, model: Any, module: Any, prefix: str) -> Iterator[Any]:
+        """Takes note of the modules in use, and yields them."""
+        yield module
         own = vars(module)
-        for name, tensor in (own["_parameters"] | own["_buffers"]).items():
-            if tensor is not None and name not in own["_non_persistent_buffers_set"]:
-                self.names.append(prefix + name)
-                tensors.append(tensor)
-        self.frequencies += _rotary_frequencies(module)
+        tensors = [*own["_parameters"].values(), *own["_buffers"].values()]
+        self.addresses += [part.data_ptr() for part in plain_parts(tensors) if not part.is_meta]
         constants = {k: v for k, v in own.items() if type(v) is float and not IDLE.search(k)}
         if constants or not (own["_modules"] or own["_parameters"] or own["_buffers"]):
             self.modules.append([type(module).__name__, constants])
         if is_model_code(module, model):
-            self._note_settings(module)
+            for name, value in plain_attributes(module):
+                self.attributes[f"{type(module).__name__}.{name}"].append(value)
         self.has_dropout |= is_random(module)
         if hasattr(type(module), "adapter_layer_names"):
             self._note_adapters(module, prefix)
@@ -84,13 +96,7 @@ class ModelState:
             if isinstance(child, _TRAINING_ONLY):
                 self.has_dropout |= is_random(child)
             else:
-                self._visit(model, child, path, tensors)
-
-    def _note_settings(self, module: Any) -> None:
-        kind = type(module).__name__
-        for name, value in plain_attributes(module):
-            self.attributes[f"{kind}.{name}"].append(value)
-        self.buffers += [(f"{kind}.{name}", buffer) for name, buffer in derived_buffers(module)]
+                yield from self._visit(model, child, path)
 
     def _note_adapters(self, layer: Any, prefix: str) -> None:
         """A PEFT layer. Adapters count by their weights, whatever they are called."""
@@ -103,47 +109,53 @@ class ModelState:
             self.adapters += [float(scales[name]) for name in active if name in scales]
         if layer.disable_adapters and getattr(layer, "merged", False):
             self.adapters.append("about to be unmerged")
-        self.adapters_vary |= bool(layer._forward_pre_hooks)
+        self.adapters_vary |= any(map(_is_pefts, layer._forward_pre_hooks.values()))
 
-    def same(self, other: "ModelState") -> bool:
-        return (
-            self.samples.addresses == other.samples.addresses
-            and all(
-                getattr(self, part) == getattr(other, part)
-                for part in ("names", "adapters", "modules", "config", "attributes", "has_dropout")
-            )
-            and _listed(self.frequencies) == _listed(other.frequencies)
-            and self.samples.same_values(other.samples)
-            and self.buffer_samples.same_values(other.buffer_samples)
-        )
-
-    def identity(self, model: Any) -> dict[str, Any]:
-        """JSON for `difference`. The model's tensors must not have changed since."""
+    def _in_use(self, weights: dict[str, str]) -> dict[str, str]:
         unused = tuple(self.unused)
-        digests = {
-            name.replace(".base_layer.", "."): digest(value).hex()
-            for name, value in stored_weights(model)
+        return {
+            name.replace(".base_layer.", "."): value
+            for name, value in weights.items()
             if not f"{name}.".startswith(unused)
         }
+
+    def makes_keys_as(self, other: "ModelState") -> bool:
+        """As far as weights and settings show."""
+        return self._weights == other._weights and all(
+            getattr(self, part) == getattr(other, part) for part in _SETTINGS
+        )
+
+    def same(self, other: "ModelState") -> bool:
+        """With its tensors in the same places too."""
+        return self.addresses == other.addresses and self.makes_keys_as(other)
+
+    def has_weights_of(self, model: Any) -> bool:
+        """Whether the weights that were in use are unchanged, whichever are in use now."""
+        if self._weights is None:
+            return True
+        return self._weights.items() <= self._in_use(weight_digests(model)).items()
+
+    def identity(self, model: Any) -> dict[str, Any]:
+        """JSON for `difference`."""
+        if (weights := self._weights) is None:
+            _unchanging[model] = _unchanging.get(model) or weight_digests(model)
+            weights = self._in_use(_unchanging[model])
         # Releases rename parameters, so `weights` knows each one only by its layer's number.
-        numbered = {(*re.findall(r"\.(\d+)\.", name)[:1], value) for name, value in digests.items()}
-        buffers = defaultdict(list)
-        for name, buffer in self.buffers:  # a table that has grown or been cast gets another key
-            buffers[f"{name} {list(buffer.shape)} {buffer.dtype}"].append(summary(buffer))
+        numbered = {(*re.findall(r"\.(\d+)\.", name)[:1], value) for name, value in weights.items()}
         return {
             "name": str(model.config.name_or_path),
             "type": model.config.model_type,
             "dtype": self.dtype,
             "release": transformers.__version__,
             "weights": _hashed(sorted(numbered)),
-            "names": _hashed(sorted(digests)),
-            "named_weights": _hashed(sorted(digests.items())),
+            "names": _hashed(sorted(weights)),
+            "named_weights": _hashed(sorted(weights.items())),
             "adapters": _hashed(self.adapters),
             "modules": _hashed(self.modules),
-            "frequencies": _listed(self.frequencies),
+            "frequencies": self.frequencies,
             "config": self.config,
             "attributes": {name: _hashed(values)[:12] for name, values in self.attributes.items()},
-            "buffers": dict(buffers),
+            "buffers": self.buffers,
             "dropout": self.has_dropout,
         }
 
@@ -151,36 +163,69 @@ class ModelState:
 class Origin:
     """The model that fills a cache, as it was when the first token went in."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = unwrapped(model)
+    def __init__(self, model: Any, trust_hooks: bool = False) -> None:
+        self.model, self.trust_hooks = unwrapped(model), trust_hooks
         self._state: ModelState | None = None
+        self._altered: str | None = None  # during any pass since
 
     def __copy__(self) -> "Origin":
-        copy = Origin(self.model)
-        copy._state = self._state
+        copy = Origin(self.model, self.trust_hooks)
+        copy._state, copy._altered = self._state, self._altered
         return copy
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Origin":
         return self.__copy__()
 
     def mark(self, state: ModelState | None = None) -> None:
-        self._state = state or ModelState(self.model)
+        self._state = state or ModelState(self.model, self.trust_hooks)
+        self._altered = self._state.altered
+
+    def note_pass(self) -> None:
+        """A hook may come and go between a cache's first pass and its last."""
+        trusted = self.trust_hooks or (self._state is not None and self._state.trust_hooks)
+        self._altered = self._altered or why_altered(self.model, trusted)
 
     def is_at(self, state: ModelState) -> bool:
-        return self._state is None or self._state.same(state)
+        """Whether the model in that state would make the keys that the cache holds."""
+        if state.altered or (self._altered and not state.trust_hooks):
+            return False
+        return self._state is None or self._state.makes_keys_as(state)
+
+    def is_current(self) -> bool:
+        state = ModelState(self.model, self.trust_hooks)
+        if reason := state.altered or self._altered:
+            warnings.warn(f"no prefix is kept: {_unknown_keys(reason)}", stacklevel=3)
+        return self.is_at(state)
+
+    def check_is_at(self, state: ModelState) -> None:
+        if self.is_at(state):
+            return
+        if reason := state.altered or self._altered:
+            raise ValueError(f"this cache cannot be reused: {_unknown_keys(reason)}")
+        raise ValueError("another model or adapter filled this cache; prefill it again")
 
     def identity(self) -> dict[str, Any]:
         """Another adapter may have been chosen since, but the weights must be unchanged."""
-        state = self._state or ModelState(self.model)
-        now = self.model.state_dict(keep_vars=True)
-        if not state.samples.same_values(
-            WeightSamples(now[name] for name in state.names if name in now)
-        ):
+        if self._state and not self._state.has_weights_of(self.model):
             raise ValueError(
                 "the model's weights were cast or edited after this cache was filled, so a file "
                 "could not say which model it belongs to; save before changing the model"
             )
-        return state.identity(self.model)
+        identity = (self._state or ModelState(self.model)).identity(self.model)
+        return identity | ({"altered": self._altered} if self._altered else {})
+
+
+def check_unaltered(saved: dict[str, Any], state: ModelState, path: StrPath) -> None:
+    """A file cannot show that a user's code does today what it did then."""
+    if (reason := state.altered or saved.get("altered")) and not state.trust_hooks:
+        raise ValueError(f"cannot load {path}: {_unknown_keys(reason)}")
+
+
+def _unknown_keys(reason: str) -> str:
+    return (
+        f"now or while the cache was filled, {reason}, so the model may make other keys than it "
+        "holds; prefill again, or pass trust_hooks=True if you know that it makes the same"
+    )
 
 
 def difference(saved: dict[str, Any], ours: dict[str, Any]) -> str | None:
@@ -255,6 +300,21 @@ def _version_1_positions(rope: dict[str, Any]) -> list[Any]:
     return nested or [rope.get(key) for key in ("rope_type", "rope_theta", "factor")]
 
 
+def _is_pefts(hook: Any) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("peft.")
+
+
+def _summaries(named: Iterable[tuple[str, Tensor]]) -> dict[str, list[list[float]]]:
+    """By name, shape and dtype, so that a table which has grown or been cast is not compared."""
+    named = list(named)
+    known: dict[str, list[float]] = {}  # each layer may hold the same table
+    summaries = defaultdict(list)
+    for (name, tensor), digest in zip(named, digests(t for _, t in named), strict=True):
+        known[digest] = known.get(digest) or summary(tensor)
+        summaries[f"{name} {list(tensor.shape)} {tensor.dtype}"].append(known[digest])
+    return dict(summaries)
+
+
 def _rotary_frequencies(module: Any) -> list[Tensor]:
     """They are in no checkpoint, and a cast rounds them. Where they follow the length of the
     input, the original ones stand for them."""
@@ -262,7 +322,7 @@ def _rotary_frequencies(module: Any) -> list[Tensor]:
     names = sorted(name for name in buffers if name.endswith("inv_freq") and "original" not in name)
     if names and re.search("dynamic|longrope", str(getattr(module, "rope_type", ""))):
         names = sorted(name for name in buffers if name.endswith("original_inv_freq"))
-    return [buffers[name].clone() for name in names if not buffers[name].is_meta]
+    return [buffers[name] for name in names if not buffers[name].is_meta]
 
 
 def _settings(config: dict[Any, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What a module holds beside its checkpoint's tensors: plain attributes, and derived buffers.
+"""What a module holds beside its checkpoint's tensors: plain attributes, and derived tensors.
 
 A router's `top_k` or an embedding's scale shapes the keys as a weight does.
 """
@@ -12,6 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.utils._pytree import tree_leaves
+
+from .altered import is_users_own
 
 # Names of a config's settings, or of a module's, that change no key or value. The dtype is
 # compared apart.
@@ -37,9 +40,11 @@ def counts(name: str) -> bool:
 
 def is_model_code(module: Any, model: Any) -> bool:
     """Layers from quantisers and adapters note their own progress in plain attributes."""
-    package = type(module).__module__
-    ours = "transformers.models", "transformers.activations", "transformers_modules", "__main__"
-    return package.startswith(ours) or package == type(model).__module__
+    kind = type(module)
+    is_transformers = kind.__module__.startswith(
+        ("transformers.models", "transformers.activations")
+    )
+    return is_transformers or kind.__module__ == type(model).__module__ or is_users_own(kind)
 
 
 def plain_attributes(module: Any) -> Iterator[tuple[str, Any]]:
@@ -50,20 +55,23 @@ def plain_attributes(module: Any) -> Iterator[tuple[str, Any]]:
             yield name, value
         elif isinstance(value, list | tuple) and all(map(_is_plain, value)):
             yield name, list(value)
+        elif type(value) is Tensor and value.dim():  # `derived_tensors` has its values
+            yield name, list(value.shape)
         elif "act" in name and hasattr(value, "__qualname__"):  # an activation function
             yield name, value.__qualname__
 
 
-def derived_buffers(module: Any) -> Iterator[tuple[str, Tensor]]:
-    """Non-persistent buffers, and attributes that are a tensor of one number."""
-    own = vars(module)
+def derived_tensors(module: Any, model: Any) -> Iterator[tuple[str, Tensor]]:
+    """Non-persistent buffers, and tensors in plain attributes, by kind of module and name."""
+    own, kind = vars(module), type(module)
+    if not (kind.__module__.startswith("torch.nn.") or is_model_code(module, model)):
+        return
     held = {name: own["_buffers"].get(name) for name in sorted(own["_non_persistent_buffers_set"])}
-    held |= {
-        name: value for name, value in own.items() if type(value) is Tensor and not value.dim()
-    }
-    for name, tensor in held.items():
-        if tensor is not None and counts(name) and not tensor.is_meta:
-            yield name, tensor
+    for name, value in (held | own).items():
+        if isinstance(value, Tensor | list | tuple | dict) and counts(name):
+            for tensor in tree_leaves(value):
+                if type(tensor) is Tensor and not tensor.is_meta:
+                    yield f"{kind.__name__}.{name}", tensor
 
 
 def is_random(module: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Reading a model's tensors: samples that are cheap enough for every request, and a full digest."""
+"""A digest of each of a model's tensors, at the speed of the memory that holds them."""
 
 import hashlib
 from collections import defaultdict
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 _FOLD_WORDS = 1021  # a prime, so that no pattern in a matrix lines up with the fold
+_CACHED_ROWS = 512  # of the fold: 4 MB, which a CPU's second sum finds in its cache
 
 
 def plain_parts(value: Any) -> Iterator[Tensor]:
@@ -23,64 +24,53 @@ def plain_parts(value: Any) -> Iterator[Tensor]:
         yield value.dequantize() if value.is_quantized else value
 
 
-class WeightSamples:
-    """Tells whether tensors have changed, without reading them all or waiting for the device.
-
-    torch counts edits in place, except those through `.data` or in inference mode. For those it
-    keeps each tensor's first row and first column, which any edit of whole rows or columns crosses.
-    """
-
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self.counts: list[tuple[torch.dtype, torch.Size, int]] = []
-        self.addresses: list[int] = []
-        lines = defaultdict(list)
-        with torch.no_grad():
-            for part in plain_parts(list(tensors)):
-                if part.is_meta:  # offloaded, and made anew by every forward pass
-                    continue
-                edits = 0 if part.is_inference() else part._version
-                self.counts.append((part.dtype, part.shape, edits))
-                self.addresses.append(part.data_ptr())
-                for size, stride in zip(part.shape or (1,), part.stride() or (1,), strict=True):
-                    lines[part.device, part.dtype].append(part.as_strided((size,), (stride,)))
-            self.lines = [torch.cat(alike).view(torch.uint8) for alike in lines.values()]
-
-    def same_values(self, other: "WeightSamples") -> bool:
-        """Moving tensors to another device changes no value."""
-        return self.counts == other.counts and self._bytes() == other._bytes()
-
-    def _bytes(self) -> list[bytes]:
-        return [line.cpu().numpy().tobytes() for line in self.lines]
+@torch.no_grad()
+def digests(values: Iterable[Any]) -> list[str]:
+    """Each covers every byte. The device folds them into rows and sums each row and each column,
+    and only those sums are hashed. It is waited for once."""
+    hashes = []
+    parts: dict[torch.device, list[tuple[Any, str, Tensor]]] = defaultdict(list)
+    for value in values:
+        hashes.append(hashed := hashlib.sha256())
+        for part in plain_parts(value):
+            sums = torch.empty(0, dtype=torch.uint8, device="cpu") if part.is_meta else _sums(part)
+            parts[sums.device].append((hashed, f"{part.dtype}{tuple(part.shape)}", sums))
+    for alike in parts.values():
+        fetched = torch.cat([sums for *_, sums in alike]).cpu().numpy()
+        for hashed, kind, sums in alike:
+            hashed.update(kind.encode())
+            hashed.update(fetched[: len(sums)].data)
+            fetched = fetched[len(sums) :]
+    return [hashed.hexdigest() for hashed in hashes]
 
 
-def digest(value: Any) -> bytes:
-    """Covers every byte. The device folds them into rows and sums each row and each column, at the
-    speed of its memory, and only those sums are hashed."""
-    hashed = hashlib.sha256()
-    for part in plain_parts(value):
-        data = part.detach().contiguous().view(-1).view(torch.uint8)
-        whole = len(data) - len(data) % (8 * _FOLD_WORDS)
-        aligned = data[:whole].clone() if data.storage_offset() % 8 else data[:whole]
-        words = aligned.view(torch.int64).view(-1, _FOLD_WORDS)
-        hashed.update(f"{part.dtype}{tuple(part.shape)}".encode())
-        for piece in (words.sum(0), words.sum(1), data[whole:]):
-            hashed.update(piece.cpu().numpy().tobytes())
-    return hashed.digest()
+def _sums(part: Tensor) -> Tensor:
+    """As bytes: the columns' sums, the rows' sums, and what fills no row."""
+    data = part.detach().contiguous().view(-1).view(torch.uint8)
+    whole = len(data) - len(data) % (8 * _FOLD_WORDS)
+    aligned = data[:whole].clone() if data.storage_offset() % 8 else data[:whole]
+    words = aligned.view(torch.int64).view(-1, _FOLD_WORDS)
+    blocks = words.split(_CACHED_ROWS) if words.is_cpu else [words]
+    columns, rows = zip(*((block.sum(0), block.sum(1)) for block in blocks), strict=True)
+    sums = torch.cat([sum(columns[1:], columns[0]), *rows])
+    return torch.cat([sums.view(torch.uint8), data[whole:]])
 
 
-def stored_weights(model: Any) -> Iterator[tuple[str, Any]]:
-    """The state dict, with what accelerate has offloaded read back one tensor at a time."""
-    for name, value in model.state_dict().items():
-        if isinstance(value, Tensor) and value.is_meta:
-            value = _offloaded(model, name)
-        yield name, value
+def weight_digests(model: Any) -> dict[str, str]:
+    """By name in the state dict. What accelerate has offloaded is read one tensor at a time."""
+    weights = model.state_dict(keep_vars=True)
+    distinct = {id(value): (name, value) for name, value in weights.items()}  # some are tied
+    found = digests(_stored(model, name, value) for name, value in distinct.values())
+    by_object = dict(zip(distinct, found, strict=True))
+    return {name: by_object[id(value)] for name, value in weights.items()}
 
 
-def _offloaded(model: Any, name: str) -> Tensor:
-    path = name.split(".")
-    for depth in reversed(range(len(path))):
-        hook = getattr(model.get_submodule(".".join(path[:depth])), "_hf_hook", None)
-        for part in getattr(hook, "hooks", [hook]):
-            if (held := getattr(part, "weights_map", None)) is not None:
-                return held[".".join(path[depth:])]
-    raise ValueError(f"the model's {name} is on the meta device; load its weights first")
+def _stored(model: Any, name: str, value: Any) -> Any:
+    if isinstance(value, Tensor) and value.is_meta:
+        path = name.split(".")
+        for depth in reversed(range(len(path))):
+            hook = getattr(model.get_submodule(".".join(path[:depth])), "_hf_hook", None)
+            for part in getattr(hook, "hooks", [hook]):
+                if (held := getattr(part, "weights_map", None)) is not None:
+                    return held[".".join(path[depth:])]
+    return value

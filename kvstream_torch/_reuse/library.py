@@ -81,7 +81,7 @@ class Library:
 
     def scope(self, state: ModelState, regime: str, token_types: bool = False) -> Scope | None:
         """None where a request must neither resume nor be kept. `regime` names its rotation."""
-        if self._scopes is None or state.adapters_vary:
+        if self._scopes is None or state.adapters_vary or state.altered:
             return None
         if state.has_dropout:
             warnings.warn(

@@ -8,7 +8,7 @@ import transformers
 
 from kvstream_torch import StreamingCache
 from kvstream_torch._hf.identity import ModelState, difference
-from kvstream_torch._hf.weights import digest
+from kvstream_torch._hf.weights import digests
 from tests.hf.models import build, logits, prompt
 
 
@@ -121,8 +121,8 @@ def test_the_digest_sees_patterns_that_a_sum_would_miss():
     weight = torch.randn(512, 512)
     negated = weight * torch.tensor([1.0, -1.0]).repeat(256)
     others = [weight, -weight, negated, weight.T, weight.flip(0), weight.roll(2, 1)]
-    assert len(set(map(digest, others))) == len(others)
-    assert digest(weight.T) == digest(weight.T.contiguous())
+    assert len(set(digests(others))) == len(others)
+    assert digests([weight.T]) == digests([weight.T.contiguous()])
 
 
 def test_an_unknown_kind_of_layer_is_not_saved(tmp_path):

@@ -1,6 +1,7 @@
 """Requests whose raw logits can be compared with those of transformers' own cache."""
 
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 from transformers import GenerationMixin
@@ -23,10 +24,15 @@ def settings(ids, new=3, **options):
 
 @contextmanager
 def counting(model):
-    """The width of each call that the model really computes."""
-    widths = []
-    embedding = model.get_input_embeddings()
-    with embedding.register_forward_hook(lambda _, args, out: widths.append(out.shape[1])):
+    """The width of each call that the model really computes. A hook would stop all reuse."""
+    widths, table, embed = [], model.get_input_embeddings().weight, torch.nn.functional.embedding
+
+    def counted(ids, weight, *args, **kwargs):
+        if weight is table:
+            widths.append(ids.shape[1])
+        return embed(ids, weight, *args, **kwargs)
+
+    with patch.object(torch.nn.functional, "embedding", counted):
         yield widths
 
 

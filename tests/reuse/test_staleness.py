@@ -22,6 +22,10 @@ EDITS = {
     "an integer": ("mixtral", set_all("top_k", 1)),
     "a float": ("llama", set_all("scaling", 0.3)),
     "a buffer": ("gemma3_text", lambda model: model.model.embed_tokens.embed_scale.mul_(0.1)),
+    "a block of a weight": (
+        "llama",
+        lambda model: model.model.layers[0].mlp.down_proj.weight.data[8:, 8:].zero_(),
+    ),
     "a buffer's data": (
         "gemma3_text",
         lambda model: model.model.embed_tokens.embed_scale.data.mul_(0.1),
@@ -85,10 +89,9 @@ def test_a_cache_filled_with_dropout_is_refused_in_eval_mode(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text", "mixtral", "gpt2"])
-def test_running_a_model_does_not_change_it(family, monkeypatch):
+def test_running_a_model_does_not_change_it(family):
     """A setting that a forward pass writes would make every request a miss."""
     model, ids = build(family), prompt(60)
     with enable(model, **EXACT), torch.inference_mode():
-        monkeypatch.setattr("kvstream_torch._hf.identity.digest", None)  # no pass over the weights
         assert reused(model, ids) == 0
         assert reused(model, ids) > 40
