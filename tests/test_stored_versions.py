@@ -1,94 +1,77 @@
-"""Files that releases 0.2 and 0.3 wrote, in versions 2 and 3 of the format, for the model of the
-version 1 fixtures. They are never rewritten."""
+"""Files that each release wrote, for the model of the version 1 fixtures. They are never rewritten.
 
-import shutil
+`dense.safetensors` holds how release 0.3 went on from them with `budget=None`, which reads every
+stored cell and does not depend on how pages are selected. Folders are tested in tests/reuse.
+"""
+
+import copy
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
-from kvstream_torch import KVStream, StreamingCache, enable
-from tests.helpers import ROOT, relative_error
+from kvstream_torch import KVStream, StreamingCache
+from tests.helpers import ROOT, relative_error, same_bits
 
 FIXTURES = ROOT / "tests" / "fixtures"
-# Stored prompts serve only the options that read them, so these are not left to the defaults.
-_BOTH = {"selector": "sketch", "stickiness": 4, "page": 16}
-_BOTH |= {"prefill": "sparse", "threshold": 1e-4, "scan": "shortlist"}
-OPTIONS = {
-    2: _BOTH | {"format": "int8", "budget": 256, "tail": "drop"},
-    3: _BOTH | {"format": "k8v4", "budget": 512, "tail": "sample"},
-}
-each_version = pytest.mark.parametrize("version", OPTIONS)
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def model():
     return transformers.AutoModelForCausalLM.from_pretrained(FIXTURES / "version1")
 
 
-def stored(version):
-    return load_file(FIXTURES / f"version{version}" / "continuations.safetensors")
-
-
-def copy_folder(version, target):
-    shutil.copytree(FIXTURES / f"version{version}" / "reuse", target, dirs_exist_ok=True)
-
-
-def resume(model, version):
-    wanted = {"output_logits": True, "return_dict_in_generate": True}
-    return model.generate(stored(version)["reuse.ids"], max_new_tokens=1, **wanted).logits[0]
+def path(version, name):
+    return FIXTURES / f"version{version}" / f"{name}.safetensors"
 
 
 @pytest.mark.parametrize(("version", "length"), [(2, 420), (3, 280)])
 def test_a_stream_of_beams_with_levelled_keys(version, length):
-    stream = KVStream.load(FIXTURES / f"version{version}" / "stream.safetensors")
-    assert (stream.length, stream._options.tail) == (length, OPTIONS[version]["tail"])
-    out = stream(*(stored(version)[f"stream.{name}"] for name in "qkv"))
-    assert relative_error(out, stored(version)["stream.out"]) < 1e-3
+    stream, given = (
+        KVStream.load(path(version, "stream"), budget=None),
+        path(version, "continuations"),
+    )
+    assert stream.length == length
+    out = stream(*(load_file(given)[f"stream.{name}"] for name in "qkv"))
+    assert relative_error(out, load_file(path(version, "dense"))["stream.out"]) < 1e-3
 
 
-@each_version
+def test_a_stream_that_was_saved_with_minmax_gets_a_sketch():
+    stream = KVStream.load(path(3, "minmax"), budget=256)
+    keys, values = stream._read()
+    assert abs(keys[..., 3].mean() - 300) < 0.2  # a levelled channel
+    centred = keys - keys.mean(2, keepdim=True)
+    for cell in centred[0, 0, 16:272].norm(dim=1).topk(4).indices + 16:
+        out = stream(20 * centred[:, :, [cell]], keys[:, :, :1], values[:, :, :1])
+        assert relative_error(out, values[:, :, [cell]]) < 0.01
+
+
+def test_a_cache_of_version_1(model):
+    cache = StreamingCache.load(path(1, "cache"), model, budget=None)
+    logits = model(load_file(path(1, "continuation"))["ids"], past_key_values=cache).logits
+    assert relative_error(logits, load_file(path(1, "dense"))["cache.logits"]) < 1e-3
+    other = copy.deepcopy(model)
+    other.model.embed_tokens.weight.data *= 2
+    with pytest.raises(ValueError, match="other weights"):
+        StreamingCache.load(path(1, "cache"), other)
+
+
+@pytest.mark.parametrize("version", [2, 3])
 def test_a_padded_cache_with_a_sliding_layer(model, version):
-    cache = StreamingCache.load(FIXTURES / f"version{version}" / "cache.safetensors", model)
-    ids = stored(version)["cache.ids"]
+    cache = StreamingCache.load(path(version, "cache"), model, budget=None)
+    ids = load_file(path(version, "continuations"))["cache.ids"]
     assert torch.equal(cache.tokens, ids[:, :-4])
     logits = model(ids[:, -4:], attention_mask=ids != 0, past_key_values=cache).logits
-    assert relative_error(logits, stored(version)["cache.logits"]) < 1e-3
+    assert relative_error(logits, load_file(path(version, "dense"))["cache.logits"]) < 1e-3
 
 
-@each_version
-def test_a_reuse_folder(model, version, tmp_path):
-    copy_folder(version, tmp_path)
-    with enable(model, reuse_dir=tmp_path, **OPTIONS[version]) as switch:
-        logits = resume(model, version)
-    assert switch.stats().reused_tokens == 400
-    assert relative_error(logits, stored(version)["reuse.logits"]) < 1e-3
-
-
-def test_a_folder_of_version_2_serves_the_default_tail_and_is_left_as_it_was(model, tmp_path):
-    copy_folder(2, tmp_path)
-    before = {path: path.read_bytes() for path in (tmp_path / "v2").glob("*.*")}
-    options = {name: value for name, value in OPTIONS[2].items() if name != "tail"}
-    with enable(model, reuse_dir=tmp_path, **options) as switch:
-        resume(model, 2)
-        assert switch.stats().reused_tokens == 400
-        assert {path: path.read_bytes() for path in (tmp_path / "v2").glob("*.*")} == before
-        switch.clear()
-    assert not list(tmp_path.rglob("*.*"))
-
-
-@pytest.mark.parametrize(("version", "change"), [(2, {"budget": 512}), (3, {"tail": "drop"})])
-def test_other_options_do_not_find_a_folder(model, version, change, tmp_path):
-    copy_folder(version, tmp_path)
-    with enable(model, reuse_dir=tmp_path, **OPTIONS[version] | change) as switch:
-        resume(model, version)
-    assert switch.stats().reused_tokens == 0
-
-
-def test_version_2_does_not_serve_a_model_edited_in_ways_that_it_did_not_record(model, tmp_path):
-    copy_folder(2, tmp_path)
-    with enable(model, reuse_dir=tmp_path, **OPTIONS[2]) as switch:
-        model.model.embed_tokens.embed_scale.mul_(0.1)
-        resume(model, 2)
-    assert switch.stats().reused_tokens == 0
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_an_old_cache_selects_under_its_own_options_and_saves_as_todays(model, version, tmp_path):
+    old = StreamingCache.load(path(version, "cache"), model)
+    old.save(tmp_path / "cache")
+    new = StreamingCache.load(tmp_path / "cache", model)
+    real = torch.nn.functional.pad(old.streams[1]._real(), (0, 1), value=True)
+    step = {"input_ids": torch.full((len(real), 1), 5), "attention_mask": real}
+    assert same_bits(*(model(**step, past_key_values=cache).logits for cache in (old, new)))
+    assert new.stats().lookups

@@ -1,6 +1,5 @@
 """What a cache has been fed: the ids, how they were rotated, and what images did to positions."""
 
-from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
@@ -123,23 +122,11 @@ class History:
             "offsets": self.offsets,
         }
 
-    def restore(self, state: dict[str, Any], device: torch.device) -> None:
+    def restore(self, state: dict[str, Any]) -> None:
+        device = self.ids.device
         self.record(0, state["ids"].to(device), True, state["regime"])
         self.mixed_from = state["mixed_from"]
         self.offsets = [(start, offset.to(device, copy=True)) for start, offset in state["offsets"]]
-
-    def assume(
-        self,
-        length: int,
-        tokens: Tensor | Sequence[int] | None,
-        device: torch.device,
-        regime: str = "",
-    ) -> None:
-        """For layers that were filled without a forward pass, with one sequence."""
-        self.forget(0)
-        if tokens is not None:
-            ids = torch.as_tensor(tokens, dtype=torch.long, device=device).reshape(1, -1)
-            self.record(0, ids[:, :length], True, regime)
 
 
 def _blank(batch: int, room: int, device: torch.device) -> Tensor:

@@ -9,9 +9,10 @@ from transformers.cache_utils import CacheLayerMixin
 from .._base.files import StrPath
 from .._saving.archive import Archive, ParseError, TensorParts, opened, parsing, write_archive
 from .._saving.layers import read_layer, write_layer
+from .._saving.migrations import match_model
 from .._saving.options import describe_options, merged_options
 from .._stream.snapshot import exported_rows, imported_rows
-from .identity import ModelState, difference, unwrapped, version_1_difference, version_1_identity
+from .identity import ModelState, difference, unwrapped
 from .rotary import regime
 from .states import pack, set_state, unpack, whole_state
 from .support import layer_devices, stock_layers
@@ -44,14 +45,14 @@ def load_cache(
         with parsing(path):
             saved, merged = archive.description, merged_options(archive, options)
         state = ModelState(unwrapped(model))
-        _check_same_model(saved, model, state, path)
+        _check_same_model(saved, unwrapped(model), state, path)
         cache, devices = make(model, **merged), layer_devices(model)
         places = [devices.get(index, model.device) for index in range(len(cache.layers))]
         with parsing(path):
             _keep_stock_hybrids(cache, saved["layers"], model)
             layers = enumerate(cache.layers[: len(saved["layers"])])
             read = [_read(layer, index, archive, places[index]) for index, layer in layers]
-            _restore_history(cache, archive, model)
+            cache.contents.history.restore(unpack(saved["history"], archive))
     for layer, (rows, real), device in zip(cache.layers, read, places, strict=False):
         if rows:
             layer.hold(imported_rows(rows, layer.options, device), real)
@@ -64,12 +65,11 @@ def load_cache(
 
 
 def _check_same_model(description: Any, model: Any, state: ModelState, path: StrPath) -> None:
+    ours = state.identity(model)
     with parsing(path):
-        saved = description["model"]
-        name, is_version_1 = saved["name"] or saved["type"], "release" not in saved
-    ours = version_1_identity(model) if is_version_1 else state.identity(unwrapped(model))
-    with parsing(path):
-        what = (version_1_difference if is_version_1 else difference)(saved, ours)
+        name = description["model"]["name"] or description["model"]["type"]
+        rotation = regime(model, description["length"])
+        what = match_model(description, model, rotation, lambda saved: difference(saved, ours))
     if what:
         raise ValueError(
             f"{path} was saved for another model, {name}, with {what}; "
@@ -78,20 +78,11 @@ def _check_same_model(description: Any, model: Any, state: ModelState, path: Str
 
 
 def _keep_stock_hybrids(cache: Any, saved: list[dict[str, Any]], model: Any) -> None:
-    """Version 1 did not stream these layers, and so did not record where their padding is."""
+    """One that was saved unstreamed stays so, since nothing says where its padding is."""
     for index, (layer, state) in enumerate(zip(cache.layers, saved, strict=False)):
         if state["kind"] == "LinearAttentionAndFullAttentionLayer" and hasattr(layer, "stream"):
             cache.layers[index] = stock_layers(unwrapped(model))[index]
             cache.contents.sort_layers()
-
-
-def _restore_history(cache: Any, archive: Archive, model: Any) -> None:
-    description, history = archive.description, cache.contents.history
-    if "history" in description:
-        history.restore(unpack(description["history"], archive), history.ids.device)
-    else:  # past a rotary switch, version 1 may have mixed rotations
-        rotation = "unknown" if regime(model, description["length"]) else ""
-        history.assume(description["length"], description["tokens"], history.ids.device, rotation)
 
 
 def _describe(layer: Any, prefix: str, tensors: dict[str, TensorParts]) -> dict[str, Any]:

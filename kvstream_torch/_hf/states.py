@@ -150,7 +150,7 @@ def _unpack(packed: Any, archive: Archive) -> Any:
     if not isinstance(packed, dict):
         return packed
     if "tensor" in packed:
-        return archive.file.get_tensor(packed["tensor"])
+        return archive.any_tensor(packed["tensor"])
     if "dict" in packed:
         return {pair[0]: _unpack(pair[1], archive) for pair in packed["dict"]}
     if "device" in packed:

@@ -18,10 +18,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .._base.files import StrPath, atomic_write, expanded
+from .migrations import upgrade
 
 CACHE, STREAM = "kvstream-torch cache", "kvstream-torch stream"  # the kinds of file
 _LOADERS = {CACHE: "StreamingCache.load", STREAM: "KVStream.load"}
-_VERSION = 3
+_VERSION = 4
 _DTYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -95,20 +96,25 @@ class DamagedFileError(ValueError):
 
 
 class Archive:
+    """A file of any version, as today's."""
+
     def __init__(self, file: Any) -> None:
         self.file = file
         self.version = int(file.metadata()["version"])
         self.description = json.loads(file.metadata()["description"])
+        self._replaced = upgrade(self.version, self.description, file)
+
+    def any_tensor(self, name: str) -> Tensor:
+        """A view of the mapped file, which outlives the archive."""
+        return self._replaced[name] if name in self._replaced else self.file.get_tensor(name)
 
     def tensor(self, name: str, dtype: torch.dtype, *shape: int | None) -> Tensor:
-        """A view of the mapped file, which outlives the archive. It must have this dtype and
-        shape; None is any size."""
-        found = self.file.get_slice(name)
-        sizes = found.get_shape()
+        """The same, if it has this dtype and shape. None is any size."""
+        sizes = (found := self.any_tensor(name)).shape
         fits = len(sizes) == len(shape) and all(map(lambda a, b: b in (None, a), sizes, shape))
-        if not fits or found.get_dtype() != _DTYPE_NAMES[dtype]:
+        if not fits or found.dtype != dtype:
             raise ParseError(f"{name} has the wrong shape or dtype")
-        return self.file.get_tensor(name)
+        return found
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from .._base.options import Options
 from .._base.tensors import DTYPES
-from ..kernels.layout import FIRST, GROUP, Q4, RING, WINDOW, Layout, first_recent, sealed_groups
+from ..kernels.layout import FIRST, GROUP, RING, WINDOW, Layout, first_recent, sealed_groups
 from .archive import Archive, ParseError, TensorParts
 
 # Consecutive groups: their pages [n, H, group_pages, page_bytes] and headers [n, H, header_bytes].
@@ -111,7 +111,7 @@ def read_layer(
     if len(raw_from) != batch or any(type(cell) is not int for cell in raw_from):
         raise ParseError("its window is impossible")
     sealed = [sealed_groups(cells) for cells in lengths]
-    shares = described["shares"] if archive.version > 1 else [(0, 0)] * batch
+    shares = described["shares"]
     if len(shares) != batch or not all(_may_share(sealed, *item) for item in enumerate(shares)):
         raise ParseError("its shared pages are impossible")
     # Neither can be wrong in a way that harms: one sways the selector, and one the evictions.
@@ -145,8 +145,6 @@ def read_groups(archive: Archive, data: SequenceData, prefix: str, row: int, cou
     shape = count, heads, layout.group_pages, layout.page_bytes
     pages = archive.tensor(f"{prefix}.pages.{row}", torch.uint8, *shape)
     name, size = f"{prefix}.headers.{row}", layout.header_bytes
-    if archive.version == 1 and layout.key_codec != Q4:  # it levelled no other keys
-        return pages, pad(archive.tensor(name, torch.uint8, count, heads, 0), (0, size))
     return pages, archive.tensor(name, torch.uint8, count, heads, size)
 
 

@@ -7,8 +7,7 @@ from typing import Any
 from .._base.options import Affects, Options
 from .archive import Archive, ParseError
 
-# How releases ran that did not have these options yet: 0.1 had none of them, and 0.2 no `tail`.
-UNRECORDED = {"prefill": "dense", "threshold": 0, "scan": "full", "tail": "drop"}
+UNRECORDED = {"prefill": "dense", "threshold": 0}  # by version 1
 
 
 def describe_options(options: Options) -> dict[str, Any]:
@@ -17,9 +16,8 @@ def describe_options(options: Options) -> dict[str, Any]:
 
 def merged_options(archive: Archive, given: Mapping[str, Any]) -> dict[str, Any]:
     """The options that the file was made under, except where the caller gives others."""
-    recorded = UNRECORDED | archive.description["options"]
     try:
-        saved = Options.parse(**{name: recorded[name] for name in describe_options(Options())})
+        saved = Options.parse(**archive.description["options"])
     except ValueError as error:
         raise ParseError(str(error)) from None
     wanted = Options.parse(**asdict(saved) | dict(given))

@@ -96,7 +96,7 @@ def test_a_chat_over_many_turns_reuses_a_copied_prompt():
 
 def test_autocast_and_inference_mode_may_change_between_calls():
     model, ids = tiny(), prompt(402)
-    cache, plain = (sparse(model, tail="drop") for _ in range(2))  # rounding would move a sample
+    cache, plain = (sparse(model, budget=None) for _ in range(2))  # rounding would move a sample
     with torch.autocast("cpu", torch.bfloat16):
         with torch.inference_mode():
             logits(model, cache, ids[:, :401], [400, 1])
@@ -137,7 +137,7 @@ def test_tensor_parallel_ranks_stream_their_own_heads(tmp_path):
     model, ids = tiny(), prompt(410)
     model.save_pretrained(tmp_path)
     torch.save(ids, tmp_path / "ids.pt")
-    cache = sparse(model, tail="drop")  # a sample's draws follow a head's number within its rank
+    cache = sparse(model)
     with dump_kv_select(cache, tmp_path / "whole.bin"):
         expected = logits(model, cache, ids, [400, *[1] * 10])
     output_of("-m", "tests.programs.tensor_parallel", tmp_path)

@@ -7,12 +7,10 @@ import zlib
 
 import pytest
 import torch
-import transformers
 from safetensors import safe_open
-from safetensors.torch import load_file
 
 from kvstream_torch import StreamingCache
-from tests.helpers import ROOT, SPARSE, relative_error, same_bits
+from tests.helpers import SPARSE, same_bits
 from tests.hf.models import build, generate, logits, prompt, tiny
 
 
@@ -30,16 +28,8 @@ def sealed(body):
 
 def test_the_file_is_safetensors_with_a_version_and_a_model(saved):
     with safe_open(saved, "pt") as file:
-        assert file.metadata()["version"] == "3"
+        assert file.metadata()["version"] == "4"
         assert json.loads(file.metadata()["description"])["model"]["type"] == "llama"
-
-
-def test_version_1_opens():
-    folder = ROOT / "tests" / "fixtures" / "version1"
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    cache = StreamingCache.load(folder / "cache.safetensors", model)
-    expected = load_file(folder / "continuation.safetensors")
-    assert relative_error(logits(model, cache, expected["ids"]), expected["logits"]) < 1e-3
 
 
 def test_an_empty_cache_and_a_padded_batch(tmp_path):
@@ -89,7 +79,7 @@ def test_the_format_cannot_change(saved):
         (lambda data: data[:-100], "cut short"),
         (lambda data: b"", "cut short"),
         (lambda data: data[:-999] + bytes([data[-999] ^ 1]) + data[-998:], "checksum"),
-        (lambda data: data.replace(b'"version": "3"', b'"version": "4"'), "newer"),
+        (lambda data: data.replace(b'"version": "4"', b'"version": "5"'), "newer"),
     ],
 )
 def test_a_damaged_or_newer_file_is_refused(saved, damage, message):

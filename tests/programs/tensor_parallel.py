@@ -18,7 +18,7 @@ def run(rank, folder):
         "gloo", f"file://{folder}/meeting", rank=rank, world_size=2
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, tp_plan="auto")
-    cache = StreamingCache(model, **SPARSE, tail="drop")
+    cache = StreamingCache(model, **SPARSE)
     with torch.no_grad(), dump_kv_select(cache, folder / "trace{rank}.bin"):
         out = logits(model, cache, torch.load(folder / "ids.pt"), [400, *[1] * 10])
     torch.save(out, folder / f"logits{rank}.pt")

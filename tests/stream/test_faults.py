@@ -241,7 +241,7 @@ def test_ram_that_cannot_be_pinned_is_said_once(monkeypatch, recwarn):
 
 @pytest.mark.parametrize("backend", [*FAST_BACKENDS, "reference"])
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
-@pytest.mark.parametrize("options", [{"evict": "forecast"}, {"format": "q4", "selector": "minmax"}])
+@pytest.mark.parametrize("options", [{"evict": "forecast"}, {"format": "q4"}])
 def test_nan_and_infinity_stay_in_their_own_sequence(backend, poison, options):
     qkv = random_qkv(604, batch=2, backend=backend)
     options = SPARSE | options | {"backend": backend}

@@ -114,10 +114,9 @@ def test_the_pool_and_the_other_rows_change_no_bit():
     cache.check()
 
 
-@pytest.mark.parametrize("tail", ["drop", "sample"])
-def test_heads_side_by_side_match_the_reference(tail):
+def test_heads_side_by_side_match_the_reference():
     """Seventy heads are two panels of the CPU kernel."""
-    qkv, options = latent_qkv(1003, 70), {"budget": 640, "tail": tail, "threshold": 0}
+    qkv, options = latent_qkv(1003, 70), {"budget": 640, "threshold": 0}
     qkv[1][:, :, 16:528, :LATENT] *= 2  # so that no page is a toss-up
     qkv[1][:, :, 16:528, 5] -= 200
     streams = [latent_stream(qkv, 1000, backend=b, **options) for b in ("cpu", "reference")]
@@ -144,8 +143,3 @@ def test_the_cpu_scan_rounds_little_and_never_overflows(q_offset):
         scores.append(estimate.scores[0, 0, 0, :, :80].unflatten(1, (20, 4)).amax(2))
     assert relative_error(*scores) < 0.03
     assert relative_error(*(each[:, 6:] for each in scores)) < 0.03
-
-
-def test_minmax_is_refused():
-    with pytest.raises(ValueError, match=r"minmax.*latent.*sketch"):
-        latent_stream(latent_qkv(1), 1, selector="minmax")

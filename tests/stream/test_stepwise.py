@@ -10,7 +10,7 @@ STEPWISE = SPARSE | {"prefill": "stepwise"}
 
 
 @pytest.mark.parametrize("backend", FAST_BACKENDS)
-@pytest.mark.parametrize("options", [{}, {"format": "q4", "selector": "minmax", "resident": 16}])
+@pytest.mark.parametrize("options", [{}, {"format": "q4", "resident": 16}])
 def test_it_gives_the_bits_of_decoding_and_leaves_the_pool_alone(backend, options):
     qkv = random_qkv(620, batch=2, backend=backend)
     real = torch.rand(2, 620, device=qkv[0].device) > 0.1
