@@ -1,7 +1,7 @@
 """Small helpers for the objects that own buffers."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -27,9 +27,28 @@ def reordered(tensor: Tensor, rows: Tensor) -> Tensor:
 
 
 def on_device(values: Sequence[Any], device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Sent without waiting. torch keeps the pinned copy until it has arrived."""
-    staged = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+    return sent(torch.tensor(values, dtype=dtype, device="cpu"), device)
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """From RAM, without waiting: torch keeps the pinned copy until it has arrived. If nothing more
+    can be pinned, it waits."""
+    if device.type != "cuda" or not tensor.is_cpu:
+        return tensor.to(device)
+    try:
+        staged = tensor.pin_memory()
+    except RuntimeError:
+        return tensor.to(device)
     return staged.to(device, non_blocking=True)
+
+
+def fetched(tensor: Tensor) -> Tensor:
+    """A copy in RAM, which the host may read only after `synchronize`. It does not wait, unless
+    nothing more can be pinned."""
+    if tensor.is_cuda:
+        with suppress(RuntimeError):
+            return tensor.to("cpu", non_blocking=True)
+    return tensor.to("cpu", copy=True)
 
 
 def tensor_bytes(*values: object) -> int:

@@ -52,7 +52,8 @@ class Layer:
     """Its owner knows the rows' lengths, and runs each change in the journal that it gave. Only
     `stats`, `check` and select hooks wait for the device."""
 
-    def __init__(self, shape: LayerShape, rows: int, journal: Journal) -> None:
+    def __init__(self, shape: LayerShape, rows: int, journal: Journal | None = None) -> None:
+        journal = journal or Journal()
         self.shape, self.options, self.journal = shape, shape.options, journal
         layout, device = self.options.layout(shape.head_dim, shape.latent), shape.device
         pools = rows, shape.kv_heads

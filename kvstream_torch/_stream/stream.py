@@ -22,8 +22,9 @@ from .equal_rows import EqualRows
 from .hooks import Hook
 from .journal import Journal
 from .latent import Expansion, call_sizes
-from .layer import Attention, LayerShape
+from .layer import Attention, Layer, LayerShape
 from .operators import Ticket
+from .positions import Positions
 from .snapshot import Snapshot, exported_rows, imported_rows
 from .stats import Stats
 
@@ -257,6 +258,16 @@ class KVStream(torch.nn.Module):
         """The mean number of cells that a query attended to, in prefill that was not stepwise."""
         cells, queries = self._rows.layer.prefill_tally.tolist() if self._rows else (0, 0)
         return cells / queries if queries else None
+
+    @property
+    def _layer(self) -> Layer:
+        assert self._rows
+        return self._rows.layer
+
+    @property
+    def _positions(self) -> Positions:
+        assert self._rows
+        return self._rows.positions
 
     @property
     def _batch(self) -> int:
