@@ -9,6 +9,8 @@ if os.environ.get("PYTEST_XDIST_WORKER"):
 import pytest
 import torch
 
+pytest_plugins = ["tests.simulated_gpu.plugin"]
+
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

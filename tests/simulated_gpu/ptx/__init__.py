@@ -1,0 +1,1 @@
+"""Runs the PTX that Triton emits, on the CPU, a warp at a time."""
