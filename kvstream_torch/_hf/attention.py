@@ -11,6 +11,7 @@ from .handle import Handle
 from .latent import expansion_of
 from .layers import widened
 from .masks import MaskPlan, plan_for
+from .rows.ring import RingMask
 from .support import refusal
 
 _UNDERSTOOD = frozenset(
@@ -23,6 +24,8 @@ def attend(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Stands before each of transformers' attention functions."""
     if isinstance(args[2] if len(args) > 2 else kwargs.get("key"), Handle):
         return _streamed(*args, **kwargs), None
+    if isinstance(mask := args[4] if len(args) > 4 else kwargs.get("attention_mask"), RingMask):
+        return mask.attend(*args, **kwargs), None
     return own(*args, **kwargs)
 
 

@@ -10,6 +10,7 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from ..kernels.layout import MAX_QUERIES
 from .handle import Handle
+from .rows.ring import RingOffset
 from .support import refusal
 
 # The dtypes that mark the two masks that are made here for streamed layers:
@@ -34,7 +35,9 @@ class MaskPlan(NamedTuple):
 
 def make_mask(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Stands before each of transformers' mask functions."""
-    if kwargs.get("kv_offset") is not Offset.STREAMED:
+    if isinstance(offset := kwargs.get("kv_offset"), RingOffset):
+        return offset.mask(kwargs["mask_function"])
+    if offset is not Offset.STREAMED:
         return own(*args, **kwargs)
     padding, past, tokens = kwargs.get("attention_mask"), kwargs["q_offset"], kwargs["q_length"]
     if kwargs.get("mask_function", causal_mask_function) is not causal_mask_function:

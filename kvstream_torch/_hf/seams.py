@@ -57,6 +57,7 @@ def install_rotary(model: Any) -> None:
 def install_driving(model: Any) -> None:
     """Lets a cache's driver make the calls that `generate` makes of this model."""
     _wrap(type(model), "__call__", _drive)
+    _wrap(GenerationMixin, "_sample", _sample)
 
 
 def _wrap(kind: type, name: str, around: Method) -> None:
@@ -92,6 +93,14 @@ def _drive(own: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if cache is None or (driver := cache.contents.driver) is None:
         return own(model, *args, **kwargs)
     return driver(partial(own, model), kwargs)
+
+
+def _sample(own: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Greedy and sampled decoding: the one loop that only ever adds a token to each row."""
+    cache: Any = _ours(kwargs.values())
+    if cache is not None and cache.contents.driver is not None:
+        cache.contents.driver.expect_steps(kwargs["generation_config"].max_length)
+    return own(model, *args, **kwargs)
 
 
 def _configure(own: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,8 @@
 """A sliding layer for many sequences. Each has a ring of fixed size, so a step can be captured."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -107,7 +108,8 @@ class RingOffset(int):
         return RingMask(sees(rows, rows[:1], self.queries, self.keys) & (self.keys >= 0))
 
 
-class RingMask(NamedTuple):
+@dataclass(frozen=True)
+class RingMask:
     """It is not a tensor on purpose: a model that applies it by itself then raises."""
 
     visible: Tensor  # bool [rows, 1, width, size]
@@ -133,4 +135,4 @@ class RingMask(NamedTuple):
             out = scores.softmax(3)[..., :-1].to(v.dtype) @ v
         else:
             out = scaled_dot_product_attention(q, k, v, visible, scale=scale)
-        return out.reshape(rows, heads, width, -1).transpose(1, 2).contiguous(), None
+        return out.reshape(rows, heads, width, -1).transpose(1, 2).contiguous()
