@@ -34,8 +34,8 @@ FORMATS = {  # name: (key codec, value codec)
     "k8v4": (INT8, Q4),
 }
 
-NO_SKETCH, TWO_BIT, MINMAX = range(3)
-SELECTORS = {"sketch": TWO_BIT, "minmax": MINMAX}
+NO_SKETCH, TWO_BIT = range(2)
+SELECTORS = {"sketch": TWO_BIT}
 
 FP16_MAX = 65504.0
 BF16_MAX = 3.3895313892515355e38
@@ -57,7 +57,6 @@ class Layout(NamedTuple):
     header:           q4 keys' centre and spread, or int8 and fp8 keys' mean and deviation, fp16
                       [2, width]. The latter is also the start of a TWO_BIT sketch
     TWO_BIT sketch:   mean and deviation, fp16 [2, width] | codes, int32 [width / 4, 16]
-    MINMAX sketch:    fp16 [group_pages, 2, width]
 
     Codes lie in quads of four neighbouring channels, 64 bytes each, so a scan can read some quads
     alone. Word i of a quad has channel j of cell 16s + i at bit 8j + 2s: one mask leaves a cell's
@@ -99,10 +98,7 @@ def make_layout(
     sketch = SELECTORS[selector] if selector else NO_SKETCH
     header_bytes = 4 * width if key_scales else 0
     sketch_at = 0 if sketch == TWO_BIT and codecs[0] in LEVEL_ABOVE else header_bytes
-    sketch_bytes = {
-        TWO_BIT: 4 * width + GROUP * width // 4,
-        MINMAX: 4 * width * (GROUP // page),
-    }
+    sketch_bytes = 4 * width + GROUP * width // 4 if sketch == TWO_BIT else 0
     return Layout(
         head_dim=head_dim,
         width=width,
@@ -123,7 +119,7 @@ def make_layout(
         header_bytes=header_bytes,
         sketch=sketch,
         sketch_at=sketch_at,
-        digest_bytes=sketch_at + sketch_bytes.get(sketch, 0),
+        digest_bytes=sketch_at + sketch_bytes,
     )
 
 

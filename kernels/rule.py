@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from .layout import FIRST, GROUP, TWO_BIT, Layout, round_up
+from .layout import FIRST, GROUP, Layout, round_up
 
 MINIMUM = 2048  # cells of pages that the threshold never cuts into, or half of a smaller budget
 THRESHOLD_PAGES = 2048  # beyond this many pages, the threshold falls as they grow
@@ -49,27 +49,17 @@ class Rule(NamedTuple):
     least: int  # pages that are taken whatever the threshold
     shortlist: int  # the fewest groups on a shortlist; 0 scans every group
     nearness: bool  # whether select must fill Call.nearness
-    sample: bool  # whether a sample of the light pages stands for them all
     first_head: int = 0  # the model's number for our first KV head, which its draws follow
 
 
 def make_rule(
-    layout: Layout,
-    budget: int,
-    stickiness: float,
-    threshold: float,
-    scan: str,
-    nearness: bool,
-    tail: str,
+    layout: Layout, budget: int, stickiness: float, threshold: float, nearness: bool
 ) -> Rule:
-    masses = layout.sketch == TWO_BIT  # upper bounds are no masses, and have no first pass
     # A latent's many heads would drown what a few of its channels say for one of them.
-    listed = masses and scan == "shortlist" and not layout.latent
-    shortlist = max(2 * budget // GROUP, SHORTEST_LIST) if listed else 0
+    shortlist = max(2 * budget // GROUP, SHORTEST_LIST) if budget and not layout.latent else 0
     least = min(budget // 2, MINIMUM) // layout.page
-    threshold, sample = threshold if masses else 0.0, masses and tail == "sample"
-    floor = threshold * SAMPLED_FLOOR if sample else threshold
-    return Rule(budget, stickiness, threshold, floor, least, shortlist, nearness, sample)
+    floor = threshold * SAMPLED_FLOOR
+    return Rule(budget, stickiness, threshold, floor, least, shortlist, nearness)
 
 
 def draw(page: Any, head: Any) -> Any:

@@ -3,7 +3,7 @@ sketch or policy would act as an old one; it is refused until the backend lists 
 
 from typing import NamedTuple
 
-from .layout import BF16, FP8, FP16, INT8, MINMAX, NO_SKETCH, Q4, TWO_BIT, Layout
+from .layout import BF16, FP8, FP16, INT8, NO_SKETCH, Q4, TWO_BIT, Layout
 from .policy import CLOCK, FORECAST, LRFU
 
 
@@ -15,7 +15,7 @@ class Support(NamedTuple):
 
 _COMMON = Support(
     codecs=(FP16, BF16, FP8, INT8, Q4),
-    sketches=(NO_SKETCH, TWO_BIT, MINMAX),
+    sketches=(NO_SKETCH, TWO_BIT),
     policies=(CLOCK, LRFU, FORECAST),
 )
 SUPPORT = {"reference": _COMMON, "cpu": _COMMON, "triton": _COMMON}

@@ -54,16 +54,15 @@ class Samples(NamedTuple):
     q: Tensor  # float32 [H, tiles, n, width], scaled
     raw_scores: Tensor  # float32 [H, tiles, n]: log2 of the mass of each one's raw cells
     softcap: float
-    rough: bool  # a weight may be a few percent off. Otherwise n is a multiple of PANEL
 
 
 class Quota(NamedTuple):
-    """How many pages a tile takes: those whose rank reaches the threshold, within two bounds."""
+    """How many pages a tile takes: those whose rank reaches the threshold, within two bounds.
+    A page ranks by weight / draw, and a light one counts for those left out."""
 
     least: int
     most: int
     threshold: float  # a share of attention, which falls past THRESHOLD_PAGES
-    sample: bool  # a page ranks by weight / draw, and a light one counts for those left out
     reach: int  # a page's neighbours on each side
     first_head: int = 0  # as in Rule
 
@@ -84,4 +83,4 @@ class TilePages(NamedTuple):
             (heads, tiles, min(quota.most, pages)), NO_PAGE, dtype=torch.int32
         )
         boosts = torch.zeros_like(listed, dtype=torch.float32)
-        return cls(listed, boosts, listed.new_empty(heads, tiles), quota.sample)
+        return cls(listed, boosts, listed.new_empty(heads, tiles), rough=True)

@@ -74,7 +74,7 @@ def attend(
     buffers: StoreBuffers, pool: PoolBuffers, query: Query, selection: Selection, out: Tensor
 ) -> None:
     partials, *choice = _arrays_of(selection)
-    pages = Pages._make([*choice, *slots_of(pool), selection.rule.budget * selection.rule.sample])
+    pages = Pages._make([*choice, *slots_of(pool), selection.rule.budget])
     sinks = _NO_SINKS if query.sinks is None else (query.sinks.float() * LOG2_E).numpy()
     results = partials, out.data_ptr(), CODECS[out.dtype]
     cells = cells_of(buffers, selection.step)

@@ -41,19 +41,18 @@ def _choose(quota: Quota, head: int, weights: Array, pages: Array, boosts: Array
     ranks, head = np.empty(len(weights), np.int32), quota.first_head + head
     for page in range(len(weights)):
         weight = _with_neighbours(weights, page, quota.reach)
-        ranks[page] = as_rank(weight / np.float32(draw(page, head)) if quota.sample else weight)
+        ranks[page] = as_rank(weight / np.float32(draw(page, head)))
     above = count_from(ranks, as_rank(share_floor(quota.threshold, len(weights))))
     count = min(max(above, quota.least), quota.most, len(weights))
     take_top(ranks, count, 30, pages)
-    if quota.sample:
-        for index in range(count):
-            ranks[pages[index]] = 0
-        cut = np.float32(0)  # the best rank that was left out
-        for rank in ranks.view(np.float32):
-            cut = max(cut, rank)
-        for index in range(count):
-            times = cut / max(_with_neighbours(weights, pages[index], quota.reach), 1e-30)
-            boosts[index] = np.log2(min(max(times, 1), MAX_TILE_FACTOR))
+    for index in range(count):
+        ranks[pages[index]] = 0
+    cut = np.float32(0)  # the best rank that was left out
+    for rank in ranks.view(np.float32):
+        cut = max(cut, rank)
+    for index in range(count):
+        times = cut / max(_with_neighbours(weights, pages[index], quota.reach), 1e-30)
+        boosts[index] = np.log2(min(max(times, 1), MAX_TILE_FACTOR))
     return count
 
 

@@ -7,24 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .simd import LANES, Vector, _call
-
-
-@intrinsic
-def load_quads(typing: Any, array: Any, starts: Any) -> Any:
-    """Four neighbours from each of four places in a flat array."""
-    vector = Vector(array.dtype, LANES)
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = context.make_array(array)(context, builder, args[0]).data
-        quad = ir.IntType(4 * array.dtype.bitwidth)
-        quads = ir.Constant(ir.VectorType(quad, 4), ir.Undefined)
-        for place, start in enumerate(cgutils.unpack_tuple(builder, args[1])):
-            pointer = builder.bitcast(builder.gep(data, [start]), quad.as_pointer())
-            quads = builder.insert_element(quads, builder.load(pointer, align=1), quad(place))
-        return builder.bitcast(quads, context.get_value_type(vector))
-
-    return vector(array, starts), emit
+from .simd import LANES, _call
 
 
 @intrinsic

@@ -48,11 +48,9 @@ def weigh_pages(
     sketches: Array,
     q: Array,
     softcap: float,
-    rough: bool,
     scores: Array,
 ) -> None:
-    """`sketches` has the groups' addresses, and two stretches more. With `rough`, a mass may be
-    3% off."""
+    """`sketches` has the groups' addresses, and two stretches more. A mass may be 3% off."""
     keep_loops_rolled()
     codes_at = 4 * layout.width
     quads = np.empty(layout.width // 4, np.int32)
@@ -60,7 +58,7 @@ def weigh_pages(
         quads[quad] = quad
     levels = np.empty((STRETCH, len(quads) * HEAD_BLOCK), np.int32)
     lines, cells = aligned_zeros((STRETCH, _LINE)), aligned_zeros((STRETCH, 2 * HEAD_BLOCK, GROUP))
-    rough = rough and layout.page == LANES and not softcap
+    rough = layout.page == LANES and not softcap
     for first in range(0, len(groups), STRETCH):
         count, own = min(STRETCH, len(groups) - first), sketches[first:]
         for block in range(0, len(scores), HEAD_BLOCK):
@@ -91,7 +89,6 @@ def weigh_group(
     cells: Array,
     terms: tuple[float, Vec],
     softcap: float,
-    rough: bool,
     line: Array,
     scores: Array,
     start: int,
@@ -101,7 +98,7 @@ def weigh_group(
     store(line, _UNIT, add_quads(zeros()) + terms[0])
     store(line, _OFFSET, terms[1])
     _find_peak(cells, line, softcap)
-    if rough and layout.page == LANES and not softcap:
+    if layout.page == LANES and not softcap:
         _add_roughly(cells, line)
     else:
         _exponentiate(cells, line, softcap)

@@ -4,7 +4,7 @@ import numpy as np
 from numba import prange
 
 from ..buffers import Query, Selection, StoreBuffers
-from ..layout import GROUP, MINMAX, Layout
+from ..layout import GROUP, Layout
 from .cells import (
     HEAD_BLOCK,
     Cells,
@@ -19,20 +19,12 @@ from .cells import (
 )
 from .code_sums import STRETCH
 from .compile import helper, threaded_kernel
-from .half import from_half
 from .page_masses import weigh_pages
 from .shortlist import Estimates, estimates_of, listed_groups, shortlist
 from .simd import (
-    LANES,
     keep_loops_rolled,
-    larger,
-    load,
-    memory,
-    prefetch,
-    store,
-    total,
 )
-from .vector_math import Array, aligned_zeros, capped, zeros
+from .vector_math import aligned_zeros
 from .window_mass import weigh_window
 
 
@@ -46,7 +38,7 @@ def scan(buffers: StoreBuffers, query: Query, selection: Selection) -> None:
         return scan_latent(buffers, query, selection)
     if selection.estimate.shortlist.shape[3]:
         shortlist(buffers, query, selection)
-    sizes = rule.budget, rule.shortlist, rule.sample
+    sizes = rule.budget, rule.shortlist
     _scan(buffers.layout, cells_of(buffers, selection.step), *queries_of(query), *sizes, estimates)
 
 
@@ -60,12 +52,11 @@ def _scan(
     softcap: float,
     budget: int,
     shortest: int,
-    rough: bool,
     out: Estimates,
 ) -> None:
     for thread in prange(threads):
         share = np.int64(thread), threads
-        _scan_share(share, layout, cells, q, scale, softcap, budget, shortest, rough, out)
+        _scan_share(share, layout, cells, q, scale, softcap, budget, shortest, out)
 
 
 @helper
@@ -78,7 +69,6 @@ def _scan_share(
     softcap: float,
     budget: int,
     shortest: int,
-    rough: bool,
     out: Estimates,
 ) -> None:
     """Threads split each query's groups, so they are all busy whatever the number of heads."""
@@ -103,31 +93,4 @@ def _scan_share(
             groups[at] = index if listed == sealed else out.shortlist[entry, head, token, index]
             digest = digest_address(layout, cells.table, row, head, groups[at])
             sketches[at] = digest + layout.sketch_at
-        if layout.sketch == MINMAX:
-            _bound(layout, groups[: end - start], sketches, queries, softcap, scores)
-        else:
-            weigh_pages(layout, groups[: end - start], sketches, queries, softcap, rough, scores)
-
-
-@helper
-def _bound(
-    layout: Layout, groups: Array, sketches: Array, q: Array, softcap: float, scores: Array
-) -> None:
-    """The largest logit that the box around each page's keys allows."""
-    width, pages, bounds = layout.width, layout.group_pages, np.zeros(LANES, np.float32)
-    for index in range(len(groups)):
-        box = memory(sketches[index], np.uint16)
-        for at in range(0, 4 * width * pages, 64):
-            prefetch(sketches[index + 2] + at)
-        for member in range(len(scores)):
-            for page in range(pages):
-                bound = zeros()
-                for at in range(0, width, LANES):
-                    query = load(q, (member, at))
-                    low = from_half(load(box, 2 * page * width + at))
-                    high = from_half(load(box, (2 * page + 1) * width + at))
-                    bound = bound + larger(low * query, high * query)
-                bounds[page] = total(bound)
-            store(bounds, 0, capped(load(bounds, 0), softcap))
-            for page in range(pages):
-                scores[member, groups[index] * pages + page] = bounds[page]
+        weigh_pages(layout, groups[: end - start], sketches, queries, softcap, scores)

@@ -86,7 +86,7 @@ class _Stretch(NamedTuple):
 def scan_latent(buffers: StoreBuffers, query: Query, selection: Selection) -> None:
     cells, scores = cells_of(buffers, selection.step), estimates_of(selection.estimate).scores
     rule = selection.rule
-    _scan_latent(buffers.layout, cells, *queries_of(query), rule.budget, rule.sample, scores)
+    _scan_latent(buffers.layout, cells, *queries_of(query), rule.budget, scores)
 
 
 @threaded_kernel
@@ -98,12 +98,11 @@ def _scan_latent(
     scale: float,
     softcap: float,
     budget: int,
-    rough: bool,
     out: Array,
 ) -> None:
     for thread in prange(threads):
         share = np.int64(thread), threads
-        _scan_share(share, layout, cells, q, scale, softcap, budget, rough, out)
+        _scan_share(share, layout, cells, q, scale, softcap, budget, out)
 
 
 @helper
@@ -115,7 +114,6 @@ def _scan_share(
     scale: float,
     softcap: float,
     budget: int,
-    rough: bool,
     out: Array,
 ) -> None:
     """Threads take whole stretches in turn, so their number never shows in the bits."""
@@ -155,7 +153,7 @@ def _scan_share(
                 for block in range(0, members, HEAD_BLOCK):
                     offsets = load_quad(stretch.offsets, (block // HEAD_BLOCK, HEAD_BLOCK * slot))
                     terms, own = (stretch.group_units[slot], offsets), scores[block:]
-                    weigh_group(layout, sums[block:], terms, softcap, rough, line, own, start)
+                    weigh_group(layout, sums[block:], terms, softcap, line, own, start)
 
 
 @inline

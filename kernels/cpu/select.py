@@ -81,7 +81,7 @@ def _select_pool(
     fill(nearness, 0)
     weights, ranks = np.empty(sealed + LANES, np.float32), np.empty(sealed, np.int32)
     union = np.zeros(sealed, np.int32)
-    drawn = np.empty(sealed, np.float32) if rule.sample else weights
+    drawn = np.empty(sealed, np.float32)
     for token in range(tokens):
         count, chosen = query_cells(cells, entry, token), arrays.chosen[entry, head, token]
         pages, taken, left_out = sealed_groups(count) * layout.group_pages, 0, 0.0
@@ -90,9 +90,8 @@ def _select_pool(
             scores, floor = arrays.scores[entry, head, token], share_floor(rule.floor, pages)
             softmax_mass(scores, pages, weights)
             rate = np.float32(emphasis_rate(pages, members))
-            if rule.sample:
-                _divide_by_draws(weights, rate, rule.first_head + head, drawn[:pages])
-                floor /= _doubt(scores, pages)
+            _divide_by_draws(weights, rate, rule.first_head + head, drawn[:pages])
+            floor /= _doubt(scores, pages)
             _rank(drawn, history, (count - 1) % HISTORY, rule.stickiness, ranks[:pages])
             most = most_pages(rule.budget, count, sealed_groups(count), layout.page)
             above = count_from(ranks[:pages], as_rank(members * floor))
@@ -102,10 +101,7 @@ def _select_pool(
             left_out = _sum(weights, pages)
             for page in chosen[:taken]:
                 left_out -= weights[page]
-            if rule.sample:
-                _boost(weights, rate, chosen[:taken], max(left_out, 0.0), cut, boosts)
-            else:
-                fill(boosts[:taken], 0)
+            _boost(weights, rate, chosen[:taken], max(left_out, 0.0), cut, boosts)
         else:
             for page in range(pages):
                 start, marked = FIRST + page * layout.page, head % max(visible.shape[1], 1)

@@ -8,7 +8,7 @@ from numba import prange
 from torch import Tensor
 
 from ..buffers import StoreBuffers
-from ..layout import GROUP, MINMAX, TWO_BIT, Layout
+from ..layout import GROUP, Layout
 from ..rule import MAX_QUADS
 from ..tiles import BAND, PANEL, Samples, Tiles
 from .cells import digest_address
@@ -16,11 +16,7 @@ from .compile import borrowing, helper, inline, threaded_kernel
 from .half import from_half
 from .panels import (
     ROUNDER,
-    multiply,
     multiply_codes,
-    pair_columns,
-    pair_rows,
-    pairs_for,
     take_task,
 )
 from .simd import (
@@ -39,7 +35,6 @@ from .simd import (
     total,
     view,
 )
-from .sketch import decode_sketch
 from .vector_math import LOWEST, Array, aligned_zeros, capped, exp2, log2, zeros
 
 _UNLISTED = np.empty((0, 0, 0), np.int32)
@@ -53,8 +48,6 @@ class _Call(NamedTuple):
     listed: Array
     weights: Array
     row: int
-    paired: bool
-    rough: bool
     softcap: float
 
 
@@ -62,7 +55,6 @@ class _Panel(NamedTuple):
     """PANEL samples, of one tile or of several, and the group that they are scanning."""
 
     q: Array  # [width, PANEL]
-    keys: Array  # [GROUP, width]
     logits: Array  # [GROUP, PANEL]
     codes: Array  # int32 [width / 4, GROUP]: a quad of a cell's codes, in bytes
     steps: Array  # [2, width]: the key that code 0 stands for, and what each further code adds
@@ -74,8 +66,6 @@ def weigh_tiles(
     buffers: StoreBuffers, tiles: Tiles, samples: Samples, listed: Tensor | None
 ) -> Tensor:
     layout = buffers.layout
-    if layout.sketch not in (TWO_BIT, MINMAX):
-        raise NotImplementedError(f"the CPU prefill has no selector {layout.sketch}")
     pages = tiles.pages if listed is None else listed.shape[2] * layout.group_pages
     weights = samples.q.new_zeros(*samples.q.shape[:2], pages)
     call = _Call(
@@ -86,8 +76,6 @@ def weigh_tiles(
         listed=_UNLISTED if listed is None else listed.numpy(),
         weights=weights.numpy(),
         row=tiles.row,
-        paired=pairs_for(tiles.raw.dtype) and layout.sketch == TWO_BIT and not samples.rough,
-        rough=samples.rough,
         softcap=samples.softcap,
     )
     together = PANEL // gcd(samples.q.shape[2], PANEL)  # tiles whose samples fill whole panels
@@ -106,7 +94,6 @@ def _weigh_share(layout: Layout, call: _Call, together: int, taken: Array) -> No
     heads, tiles, samples, width = call.samples.shape
     panel = _Panel(
         q=aligned_zeros((width, PANEL)),
-        keys=aligned_zeros((GROUP, width)),
         logits=aligned_zeros((GROUP, PANEL)),
         codes=aligned_zeros((width // 4, GROUP)).view(np.int32),
         steps=aligned_zeros((2, width)),
@@ -151,46 +138,17 @@ def _scan(
     layout: Layout, call: _Call, panel: _Panel, head: int, groups: Array, scores: Array
 ) -> None:
     """Fills scores [bands, pages, BAND] with log2 of the mass of these groups' pages."""
-    if call.paired:
-        pair_rows(panel.q)
     for slot, group in enumerate(groups):
         sketch = digest_address(layout, call.table, call.row, head, group) + layout.sketch_at
         following = groups[min(slot + 1, len(groups) - 1)]
         ahead = digest_address(layout, call.table, call.row, head, following)
         for at in range(layout.sketch_at, layout.digest_bytes, 64):
             prefetch(ahead + at)
-        first = slot * layout.group_pages
-        if layout.sketch == MINMAX:
-            _bound_pages(layout, sketch, panel.q, call.softcap, scores, first)
-        elif call.rough:
-            _score_roughly(layout, sketch, panel, call.softcap, scores, first)
-        else:
-            decode_sketch(layout, sketch, panel.keys)
-            if call.paired:
-                pair_columns(panel.keys)
-            width = layout.width
-            multiply(panel.logits, panel.keys, (width, 1), panel.q, width, call.paired, True)
-            _score_pages(layout, panel.logits, call.softcap, scores, first)
+        _score_pages(layout, sketch, panel, call.softcap, scores, slot * layout.group_pages)
 
 
 @inline
-def _score_pages(layout: Layout, logits: Array, softcap: float, scores: Array, first: int) -> None:
-    for cell in range(GROUP if softcap else 0):
-        for lane in range(0, PANEL, LANES):
-            store(logits, (cell, lane), capped(load(logits, (cell, lane)), softcap))
-    for page in range(layout.group_pages):
-        cells = range(page * layout.page, (page + 1) * layout.page)
-        for lane in range(0, len(scores) * BAND, LANES):
-            peak, mass = splat(LOWEST, np.float32), zeros()
-            for cell in cells:
-                peak = larger(load(logits, (cell, lane)), peak)
-            for cell in cells:
-                mass = mass + exp2(load(logits, (cell, lane)) - peak)
-            store(scores, (lane // BAND, first + page, 0), peak + log2(mass))
-
-
-@inline
-def _score_roughly(
+def _score_pages(
     layout: Layout, sketch: int, panel: _Panel, softcap: float, scores: Array, first: int
 ) -> None:
     """Multiplies the codes as they are by int8 levels, as decoding's scan does."""
@@ -277,22 +235,6 @@ def _rough_exp2(x: Vec, slope: Vec) -> Vec:
     """Within 3%: a float's bits are nearly a linear function of its logarithm."""
     bits = larger(multiply_add(x, slope, (127 - 0.043) * 2**23), 2**23)
     return view(convert(bits, np.int32), np.float32)
-
-
-@inline
-def _bound_pages(
-    layout: Layout, sketch: int, q: Array, softcap: float, scores: Array, first: int
-) -> None:
-    box, width = memory(sketch, np.uint16), layout.width
-    for page in range(layout.group_pages):
-        for lane in range(0, len(scores) * BAND, LANES):
-            bound = zeros()
-            for channel in range(width):
-                low = from_half(box[2 * page * width + channel])
-                high = from_half(box[(2 * page + 1) * width + channel])
-                factor = load(q, (channel, lane))
-                bound = bound + larger(factor * low, factor * high)
-            store(scores, (lane // BAND, first + page, 0), capped(bound, softcap))
 
 
 @inline

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..buffers import Query, Selection, StoreBuffers
-from ..layout import LOG2_E, MINMAX, Layout, sealed_groups
+from ..layout import LOG2_E, Layout, sealed_groups
 from ..rule import listed_groups
 from .cells import capped, head_queries, read_window, real_queries, window_cells
 from .select import highest, softmax_mass
@@ -22,8 +22,7 @@ def scan(store: StoreBuffers, query: Query, selection: Selection) -> None:
         q, groups = head_queries(store, query, entry, token), sealed_groups(cells)
         digests = [group.digest for group in store.groups[row][:groups]]
         sketches = torch.stack(digests, 1)[..., layout.sketch_at :]
-        logits = _upper_bounds if layout.sketch == MINMAX else _sketched_logits
-        pages = capped(logits(layout, q, sketches), query.softcap).logsumexp(-1)
+        pages = capped(_sketched_logits(layout, q, sketches), query.softcap).logsumexp(-1)
         keys = read_window(store, row, window_cells(cells, cells))[:, 0].float()
         window = capped(q @ keys.mT, query.softcap).logsumexp(-1, keepdim=True)
         if (count := listed_groups(rule.shortlist, groups)) < groups:
@@ -46,9 +45,3 @@ def _sketched_logits(layout: Layout, q: Tensor, sketches: Tensor) -> Tensor:
     levels = (slopes / unit).round()  # int8, so that the dot product is an integer one
     logits = unit * (levels @ (codes - 1.5)) + (q[:, None] * mean).sum(-1, keepdim=True)
     return logits.transpose(1, 2).reshape(*q.shape[:2], -1, layout.page)
-
-
-def _upper_bounds(layout: Layout, q: Tensor, sketches: Tensor) -> Tensor:
-    """[H, G, pages, 1]: the largest logit that the box around each page's keys allows."""
-    low, high = sketches.view(torch.half).float().reshape(len(q), -1, 2, layout.width).unbind(2)
-    return (q.clamp(max=0) @ low.mT + q.clamp(min=0) @ high.mT)[..., None]

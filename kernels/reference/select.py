@@ -42,18 +42,16 @@ def select(store: StoreBuffers, selection: Selection) -> None:
                 torch.arange(len(weights)).to(history)[:, None] + rule.first_head,
             )
             emphasis = (weights * emphasis_rate(pages, scores.shape[1])).clamp(min=1)
-            drawn = weights * emphasis / draw(*numbers) if rule.sample else weights
+            drawn = weights * emphasis / draw(*numbers)
             ranks = torch.where(was_chosen, drawn * rule.stickiness, drawn)
-            doubt = _doubt(scores, pages) if rule.sample else 1
-            floor = scores.shape[1] * share_floor(rule.floor, pages) / doubt
+            floor = scores.shape[1] * share_floor(rule.floor, pages) / _doubt(scores, pages)
             most = most_pages(rule.budget, cells, sealed_groups(cells), layout.page)
             quota = (ranks >= floor).sum(1, keepdim=True).clamp(min=rule.least).clamp(max=most)
             chosen = highest(ranks, quota)
             cut = ranks.where(chosen, torch.inf).amin(1, keepdim=True).clamp(min=1e-30)
             nearness = torch.where(chosen, 1, (drawn / cut).clamp(max=1))
             share = 1 - (weights * ~chosen).sum(-1) / scores.shape[1]
-            if rule.sample:
-                boosts = _boosts(weights, emphasis, chosen, cut)
+            boosts = _boosts(weights, emphasis, chosen, cut)
         bit = cells % HISTORY
         history ^= ((history >> bit & 1) ^ chosen.long()) << bit
         union[entry, :, :pages] |= chosen

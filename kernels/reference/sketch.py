@@ -2,8 +2,8 @@ import torch
 from torch import Tensor
 
 from ..buffers import StoreBuffers
-from ..layout import GROUP, MINMAX, NO_SKETCH, Layout
-from .codec import decode_pages, key_moments, to_half
+from ..layout import GROUP, NO_SKETCH, Layout
+from .codec import decode_pages, key_moments
 
 _SHIFTS = 2 * torch.arange(4)  # of cells 0 to 15, 16 to 31 and so on, within a byte
 
@@ -16,16 +16,13 @@ def sketch(store: StoreBuffers, row: int, first: int, count: int) -> None:
     for group in store.groups[row][first : first + count]:
         digests = group.digest.cpu().repeat_interleave(layout.group_pages, 0)
         keys = decode_pages(layout, group.pages.flatten(0, 1), digests)[0]
-        if layout.sketch == MINMAX:
-            parts = [to_half(torch.stack(tuple(keys.aminmax(dim=1)), 1))]
-        else:
-            keys = keys.reshape(-1, GROUP, layout.width)
-            mean, deviation = key_moments(layout, keys, group.pages[:, 0], group.digest.cpu())
-            # Steps of one deviation are within 1% of the best 2-bit quantiser of a Gaussian.
-            codes = sum((keys - mean >= step * deviation).int() for step in (-1, 0, 1))
-            cells = torch.as_tensor(codes).reshape(len(keys), 4, 16, -1, 4)
-            packed = (cells << _SHIFTS[:, None, None, None]).sum(1).to(torch.uint8)
-            parts = [mean.half(), deviation.half(), packed.transpose(1, 2)]
+        keys = keys.reshape(-1, GROUP, layout.width)
+        mean, deviation = key_moments(layout, keys, group.pages[:, 0], group.digest.cpu())
+        # Steps of one deviation are within 1% of the best 2-bit quantiser of a Gaussian.
+        codes = sum((keys - mean >= step * deviation).int() for step in (-1, 0, 1))
+        cells = torch.as_tensor(codes).reshape(len(keys), 4, 16, -1, 4)
+        packed = (cells << _SHIFTS[:, None, None, None]).sum(1).to(torch.uint8)
+        parts = [mean.half(), deviation.half(), packed.transpose(1, 2)]
         heads = len(group.digest)
         parts = [part.flatten().view(torch.uint8).view(heads, -1) for part in parts]
         group.digest[:, layout.sketch_at :] = torch.cat(parts, 1)

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from ..buffers import StoreBuffers
-from ..layout import LOG2_E, MINMAX, TWO_BIT, Layout
+from ..layout import LOG2_E, Layout
 from ..tiles import Samples, Tiles
 from .cells import capped
 from .sketch import unpack_two_bit
@@ -45,12 +45,7 @@ def weigh_tiles(
 
 
 def _logits(layout: Layout, q: Tensor, sketches: Tensor) -> Tensor:
-    """[H, n, pages, page], or for MINMAX one upper bound to a page."""
-    if layout.sketch == MINMAX:
-        boxes = sketches.view(torch.half).float().reshape(len(q), -1, 2, layout.width)
-        return (q.clamp(max=0) @ boxes[:, :, 0].mT + q.clamp(min=0) @ boxes[:, :, 1].mT)[..., None]
-    if layout.sketch != TWO_BIT:
-        raise NotImplementedError(f"the reference prefill has no selector {layout.sketch}")
+    """[H, n, pages, page]."""
     mean, deviation, codes = unpack_two_bit(layout, sketches)
     keys = (mean + (codes.mT - 1.5) * deviation).flatten(1, 2)
     return (q @ keys.mT).unflatten(-1, (-1, layout.page))

@@ -25,7 +25,6 @@ def choose_tiles(tiles: Tiles, weights: Tensor, quota: Quota) -> TilePages:
     _choose_tiles[(count, heads)](
         *(tiles.bounds, weights, keys, *chosen[:3], pages, quota.least, most, quota.threshold),
         quota.first_head,
-        SAMPLE=quota.sample,
         REACH=quota.reach,
         **tuning(8),
     )
@@ -45,7 +44,6 @@ def _choose_tiles(
     most: int,
     threshold: float,
     first_head: int,
-    SAMPLE: tl.constexpr,
     REACH: tl.constexpr,
 ) -> None:
     tile, head = tl.program_id(0), tl.program_id(1)
@@ -56,8 +54,7 @@ def _choose_tiles(
     while start < pages:
         page = start + tl.arange(0, BLOCK)
         rank = _with_neighbours(weights, page, pages, REACH)
-        if SAMPLE:
-            rank = tl.div_rn(rank, draw(page, first_head + head))
+        rank = tl.div_rn(rank, draw(page, first_head + head))
         tl.store(keys + page, rank.to(tl.int32, bitcast=True) ^ HIGHEST, page < pages)
         count += tl.sum(((page < pages) & (rank >= floor)).to(tl.int32))
         start += BLOCK
@@ -74,18 +71,15 @@ def _choose_tiles(
         length = push(listed, length, page, taken)
         cut = tl.maximum(cut, tl.max(tl.where(taken, 0, key ^ HIGHEST)))
         start += BLOCK
-    if SAMPLE:
-        tl.debug_barrier()
-        start = 0
-        while start < count:
-            index = start + tl.arange(0, BLOCK)
-            weight = _with_neighbours(
-                weights, tl.load(listed + index, index < count, 0), pages, REACH
-            )
-            times = tl.cast(cut, tl.float32, bitcast=True) / tl.maximum(weight, 1e-30)
-            boost = tl.log2(tl.minimum(tl.maximum(times, 1.0), MAX_TILE_FACTOR))
-            tl.store(boosts + task * most + index, boost, index < count)
-            start += BLOCK
+    tl.debug_barrier()
+    start = 0
+    while start < count:
+        index = start + tl.arange(0, BLOCK)
+        weight = _with_neighbours(weights, tl.load(listed + index, index < count, 0), pages, REACH)
+        times = tl.cast(cut, tl.float32, bitcast=True) / tl.maximum(weight, 1e-30)
+        boost = tl.log2(tl.minimum(tl.maximum(times, 1.0), MAX_TILE_FACTOR))
+        tl.store(boosts + task * most + index, boost, index < count)
+        start += BLOCK
 
 
 @triton.jit

@@ -55,7 +55,6 @@ def rank(store: StoreBuffers, selection: Selection, of_groups: bool) -> None:
         ranking.ranks,
         ranking.tallies,
         how.stickiness,
-        int(how.sample),
         how.floor * members,
         how.first_head,
         how.budget,
@@ -131,7 +130,6 @@ def _grade(
     grades: tl.tensor,
     tallies: tl.tensor,
     stickiness: float,
-    sample: int,
     threshold: float,
     first_head: int,
     budget: int,
@@ -170,7 +168,7 @@ def _grade(
         window = tl.exp2(tl.load(masses + groups, real, 0.0) - peak) * share
         tl.store(weights + room, tl.sum(tl.where(share > 0, 1 - window, 0.0)))
         floor = share_floor(threshold, sealed * L.group_pages)
-        if weighed & (sample != 0) & (of_groups == 0):
+        if weighed & (of_groups == 0):
             doubt = doubts(scores, sealed * L.group_pages, real, min(BLOCK, PROBES))
             floor *= MEMBERS / tl.sum(tl.where(real, doubt, 0.0))
         tl.store(weights + room + 1, floor)
@@ -201,7 +199,7 @@ def _grade(
             tl.debug_barrier()
             tl.store(history + item, bits & ~call_bits, owned)
             favour = tl.where((bits & history_bit(before)) != 0, stickiness, 1.0)
-            rate = emphasis_rate(sealed * L.group_pages, MEMBERS, sample)
+            rate = emphasis_rate(sealed * L.group_pages, MEMBERS, weighed)
             favoured = drawn(weight, item, first_head + (asked % HEADS).to(tl.int32), rate) * favour
         grade = _grade_of(favoured)
         tl.store(grades + item, grade, exists)

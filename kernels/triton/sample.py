@@ -19,9 +19,9 @@ def draw(page: tl.tensor, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def emphasis_rate(pages: tl.tensor, members: int, sample: int) -> tl.tensor:
-    """0 stands for no sample."""
-    return tl.where(sample != 0, pages.to(tl.float32) / members * (1 / STANDOUT), 0.0)
+def emphasis_rate(pages: tl.tensor, members: int, weighed: tl.tensor) -> tl.tensor:
+    """0 for a query that weighs no pages, and so draws no sample."""
+    return tl.where(weighed, pages.to(tl.float32) / members * (1 / STANDOUT), 0.0)
 
 
 @triton.jit

@@ -24,7 +24,6 @@ from .launch import entry
 from .rank import listed_groups
 from .scan_latent import scan_latent
 from .shortlist import shortlist
-from .sketch import MINMAX
 from .window_mass import weigh_window
 
 
@@ -116,16 +115,11 @@ def _scan(
         last = tl.minimum(index, listed - 1)
         group = tl.load(shortlist + last, last < tl.where(listed < sealed, listed, 0), last)
         sketches = digest_address(table, head, group, True, L) + L.sketch_at
-        if L.sketch == MINMAX:
-            weights = capped(_upper_bounds(queries, sketches, L), softcap, CAPPED)
-            peak = tl.max(weights, 1)
-            masses = tl.exp2(weights - peak[:, None, :])
-        else:
-            logits = capped(_sketched_logits(queries, sketches, L, CODE), softcap, CAPPED)
-            peak = tl.max(logits, 1)
-            shares = tl.exp2(logits - peak[:, None, :])
-            masses = tl.sum(tl.reshape(shares, (WARPS, L.group_pages, L.page, BLOCK_G)), 2)
-            weights = peak[:, None, :] + tl.log2(masses)
+        logits = capped(_sketched_logits(queries, sketches, L, CODE), softcap, CAPPED)
+        peak = tl.max(logits, 1)
+        shares = tl.exp2(logits - peak[:, None, :])
+        masses = tl.sum(tl.reshape(shares, (WARPS, L.group_pages, L.page, BLOCK_G)), 2)
+        weights = peak[:, None, :] + tl.log2(masses)
         wanted = (index[:, None] < listed) & (member[None, :] < MEMBERS)
         tl.store(group_scores[None, :] + group[:, None], peak + tl.log2(tl.sum(masses, 1)), wanted)
         page = group[:, None, None] * L.group_pages + tl.arange(0, L.group_pages)[None, :, None]
@@ -162,16 +156,3 @@ def _float16_dots(sketches: tl.tensor, levels: tl.tensor, L: tl.constexpr) -> tl
         codes = load_codes(sketches, 16 * part + tl.arange(0, 16), L).to(tl.float16)
         dots = tl.dot(codes, tl.permute(own.to(tl.float16), (0, 2, 1)), dots)
     return dots
-
-
-@triton.jit
-def _upper_bounds(queries: tl.tensor, sketches: tl.tensor, L: tl.constexpr) -> tl.tensor:
-    """[groups, group_pages, heads]: the largest logit that the box around a page's keys allows."""
-    page, channel = tl.arange(0, L.group_pages)[None, :, None], tl.arange(0, queries.shape[1])
-    bounds = tl.full((WARPS, L.group_pages, queries.shape[0]), 0, tl.float32)
-    for at in range(L.group_pages):
-        low = load_halves(sketches + at * 4 * L.width, channel, L)
-        high = load_halves(sketches + (at * 4 + 2) * L.width, channel, L)
-        bound = tl.sum(tl.maximum(low * queries[None], high * queries[None]), 2)
-        bounds = tl.where(page == at, bound[:, None, :], bounds)
-    return bounds

@@ -41,7 +41,6 @@ def select(store: StoreBuffers, selection: Selection) -> None:
         call.weights,
         call.nearness if rule.nearness else None,
         rule.stickiness,
-        int(rule.sample),
         rule.first_head,
         rule.budget,
         rule.least,
@@ -72,7 +71,6 @@ def _select(
     call_weights: tl.tensor,
     nearness: tl.tensor,
     stickiness: float,
-    sample: int,
     first_head: int,
     budget: int,
     least: int,
@@ -103,7 +101,7 @@ def _select(
         own = weights + query * (room + 2)
         pages, previous = sealed_groups(cells) * L.group_pages, history_bit(cells - 1)
         floor = tl.load(own + room + 1)
-        rate = emphasis_rate(pages, members, tl.where(weighed, sample, 0))
+        rate = emphasis_rate(pages, members, weighed)
         sampling = first_head + head, rate
         above = _rank(listed, count, own, history, previous, stickiness, sampling, floor, ranks)
         tl.debug_barrier()

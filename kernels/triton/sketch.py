@@ -3,11 +3,11 @@ import triton.language as tl
 
 from .. import layout
 from ..buffers import StoreBuffers
-from .codec import decode, key_moments, to_half
+from .codec import decode, key_moments
 from .common import GROUP, digest_address, page_address, pointer, tuning
 from .launch import entry
 
-NO_SKETCH, MINMAX = tl.constexpr(layout.NO_SKETCH), tl.constexpr(layout.MINMAX)
+NO_SKETCH = tl.constexpr(layout.NO_SKETCH)
 
 
 def sketch(store: StoreBuffers, row: int, first: int, count: int) -> None:
@@ -33,23 +33,17 @@ def sketch_group(table: tl.tensor, head: tl.tensor, group: tl.tensor, L: tl.cons
         keys = decode(pages, cell % L.page, digests, cell >= 0, start, L, False, 64)
         channel = start + tl.arange(0, 64)[None, :]
         inside = channel < L.width
-        if L.sketch == MINMAX:
-            paged = tl.reshape(keys, (L.group_pages, L.page, 64))
-            lows = halves + tl.arange(0, L.group_pages)[:, None] * 2 * L.width + channel
-            tl.store(lows, to_half(tl.min(paged, 1)), inside)
-            tl.store(lows + L.width, to_half(tl.max(paged, 1)), inside)
-        else:
-            page = page_address(table, head, group * L.group_pages, True, L)
-            mean, deviation = key_moments(keys, page, digest, start, L)
-            tl.store(halves + channel, mean.to(tl.float16), inside)
-            tl.store(halves + L.width + channel, deviation.to(tl.float16), inside)
-            gap = keys - mean
-            codes = (gap >= -deviation).to(tl.int32) + (gap >= 0) + (gap >= deviation)
-            shifts = 2 * tl.arange(0, 4)[:, None, None]
-            packed = tl.sum(tl.reshape(codes, (4, 16, 64)) << shifts, 0).to(tl.uint8)
-            codes_at = pointer(digest + L.sketch_at + 4 * L.width, tl.uint8)
-            lane = tl.arange(0, 16)[:, None]
-            tl.store(codes_at + channel // 4 * GROUP + 4 * lane + channel % 4, packed, inside)
+        page = page_address(table, head, group * L.group_pages, True, L)
+        mean, deviation = key_moments(keys, page, digest, start, L)
+        tl.store(halves + channel, mean.to(tl.float16), inside)
+        tl.store(halves + L.width + channel, deviation.to(tl.float16), inside)
+        gap = keys - mean
+        codes = (gap >= -deviation).to(tl.int32) + (gap >= 0) + (gap >= deviation)
+        shifts = 2 * tl.arange(0, 4)[:, None, None]
+        packed = tl.sum(tl.reshape(codes, (4, 16, 64)) << shifts, 0).to(tl.uint8)
+        codes_at = pointer(digest + L.sketch_at + 4 * L.width, tl.uint8)
+        lane = tl.arange(0, 16)[:, None]
+        tl.store(codes_at + channel // 4 * GROUP + 4 * lane + channel % 4, packed, inside)
 
 
 @triton.jit

@@ -7,7 +7,6 @@ each stretch of them, and a second reads the scores once to average the shares o
 import triton.language as tl
 from torch import Tensor
 
-from .. import layout
 from .. import tiles as tiling
 from ..buffers import StoreBuffers
 from ..tiles import Samples, Tiles
@@ -20,7 +19,6 @@ from .common import (
     digest_address,
     dot_type,
     pipelined,
-    pointer,
     stages,
     tuning,
 )
@@ -28,7 +26,6 @@ from .latent import sketch_products
 from .launch import entry
 from .sketch import decode_sketch
 
-MINMAX, TWO_BIT = tl.constexpr(layout.MINMAX), tl.constexpr(layout.TWO_BIT)
 BAND = tl.constexpr(tiling.BAND)
 STRETCHES = tl.constexpr(64)  # the most programs among which a panel's groups are split
 AVERAGED = tl.constexpr(256)  # pages to a program
@@ -43,7 +40,7 @@ def weigh_tiles(
     groups = tiles.pages // shape.group_pages if listed is None else listed.shape[2]
     pages, width, dot = groups * shape.group_pages, block_width(shape), dot_type(tiles.raw.dtype)
     panel = tiling.PANEL if listed is not None or before_ampere() else 2 * tiling.PANEL
-    if dot == tl.float32 or width > 128 or shape.sketch == layout.MINMAX:
+    if dot == tl.float32 or width > 128:
         panel = tiling.PANEL if shape.latent and dot != tl.float32 else tiling.BAND
     stretch = max(-(-groups // STRETCHES.value), _LEAST_STRETCH)
     stretches, fit = -(-groups // stretch), max(_SCORE_BYTES // (4 * sampled * pages), 1)
@@ -97,7 +94,6 @@ def _score_pages(
 ) -> None:
     """Writes log2 of masses: scores [heads, groups, samples, group_pages] for each page, and
     masses [heads, samples, STRETCHES] for each stretch."""
-    tl.static_assert((L.sketch == TWO_BIT) | (L.sketch == MINMAX), "unknown selector")
     head, count = (first_head + tl.program_id(2)).to(tl.int64), some_tiles * sampled
     sample, channel = tl.program_id(1) * PANEL + tl.arange(0, PANEL), tl.arange(0, BLOCK_W)[None, :]
     real, page = sample < count, tl.arange(0, L.group_pages)[None, :]
@@ -115,23 +111,14 @@ def _score_pages(
         if listed is not None:
             group = tl.load(listed + slot)
         sketch = digest_address(table, head, group, True, L) + L.sketch_at
-        if L.sketch == MINMAX:
-            score = tl.zeros((PANEL, L.group_pages), tl.float32)
-            for at in range(L.group_pages):
-                box = pointer(sketch, tl.float16) + at * 2 * L.width + channel
-                low = tl.load(box, channel < L.width, 0.0).to(tl.float32)
-                high = tl.load(box + L.width, channel < L.width, 0.0).to(tl.float32)
-                bound = tl.sum(tl.maximum(q * low, q * high), 1, keep_dims=True)
-                score = tl.where(page == at, capped(bound, softcap, CAPPED), score)
+        if L.latent:
+            logits = sketch_products(samples, 1, real, sketch, L, DOT)
         else:
-            if L.latent:
-                logits = sketch_products(samples, 1, real, sketch, L, DOT)
-            else:
-                keys = decode_sketch(sketch, L, BLOCK_W).to(DOT)
-                logits = tl.dot(q.to(DOT), tl.trans(keys), input_precision="ieee")
-            paged = tl.reshape(capped(logits, softcap, CAPPED), (PANEL, GROUP // L.page, L.page))
-            best = tl.max(paged, 2)
-            score = best + tl.log2(tl.sum(tl.exp2(paged - best[:, :, None]), 2))
+            keys = decode_sketch(sketch, L, BLOCK_W).to(DOT)
+            logits = tl.dot(q.to(DOT), tl.trans(keys), input_precision="ieee")
+        paged = tl.reshape(capped(logits, softcap, CAPPED), (PANEL, GROUP // L.page, L.page))
+        best = tl.max(paged, 2)
+        score = best + tl.log2(tl.sum(tl.exp2(paged - best[:, :, None]), 2))
         score = tl.where((group < stored)[:, None], score, float("-inf"))
         tl.store(scores + slot * count * L.group_pages, score, real[:, None])
         higher = tl.maximum(peak, tl.max(score, 1))

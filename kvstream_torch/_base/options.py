@@ -15,13 +15,15 @@ from ..kernels.rule import Rule, make_rule
 
 BACKENDS = ("auto", "triton", "cpu", "reference")
 PREFILLS = ("sparse", "dense", "stepwise")
-SCANS = ("shortlist", "full")
-TAILS = ("sample", "drop")
 PAGES = (4, 8, 16, 32, 64)
 MIN_BUDGET = 256
 MAX_SIZE = 2**30  # kernels count cells in int32
 REUSE_DEVICE = "512m"  # the device memory that kept prompts may hold, by default
 SEEDS = range(-(2**63), 2**64)  # what torch.manual_seed takes
+REMOVED = {  # options, and why there is nothing to choose
+    "tail": "a sample of the light pages always stands for them",
+    "scan": "the scan chooses its own passes",
+}
 
 
 class Affects(Flag):
@@ -52,19 +54,25 @@ class Options:
     backend: str = _option("auto", Affects.KERNELS)
     prefill: str = _option("sparse", Affects.ATTENTION)
     threshold: float = _option(2e-4, Affects.ATTENTION)
-    scan: str = _option("shortlist", Affects.ATTENTION)
-    tail: str = _option("sample", Affects.ATTENTION)
 
     @classmethod
     def parse(cls, **given: Any) -> "Options":
         """Checks and normalises options, given as values or as people type them."""
         names = [each.name for each in fields(cls)]
         for name in given.keys() - names:
+            if name in REMOVED:
+                raise ValueError(
+                    f"the option {name!r} has been removed, since {REMOVED[name]}; leave it out"
+                )
             raise ValueError(f"unknown option {name!r}; the options are {', '.join(names)}")
         raw = cls(**given)
         page = parse_size("page", raw.page)
         if page not in PAGES:
             raise ValueError(f"page must be one of {', '.join(map(str, PAGES))}, not {page}")
+        if _is_word(raw.selector, "minmax"):
+            raise ValueError(
+                "the selector 'minmax' has been removed, since it lost facts; use 'sketch'"
+            )
         format = "q4" if _is_word(raw.format, "q4_0") else raw.format
         dense = raw.budget is None or _is_word(raw.budget, "all", "none")
         unselected = raw.selector is None or _is_word(raw.selector, "none")
@@ -80,8 +88,6 @@ class Options:
             backend=parse_choice("backend", raw.backend, BACKENDS),
             prefill=parse_choice("prefill", raw.prefill, PREFILLS),
             threshold=parse_number("threshold", raw.threshold, 0, 1),
-            scan=parse_choice("scan", raw.scan, SCANS),
-            tail=parse_choice("tail", raw.tail, TAILS),
         )
 
     def affecting(self, what: Affects) -> dict[str, Any]:
@@ -100,17 +106,10 @@ class Options:
 
     def rule(self, layout: Layout) -> Rule:
         forecast = self.evict == "forecast"
-        return make_rule(
-            layout, self.limit, self.stickiness, self.threshold, self.scan, forecast, self.tail
-        )
+        return make_rule(layout, self.limit, self.stickiness, self.threshold, forecast)
 
     def layout(self, head_dim: int, latent: int = 0) -> Layout:
         selector = self.selector if self.limit else None
-        if latent and selector == "minmax":
-            raise ValueError(
-                "selector='minmax' cannot serve latent attention, whose keys are too wide for its "
-                "bounds to tell pages apart; use selector='sketch'"
-            )
         return make_layout(head_dim, self.format, self.page, selector, latent)
 
 

@@ -6,21 +6,20 @@ from itertools import product
 from typing import Any
 
 from .._base.options import Options
-from .._measure.tasks import NEEDLES, parse_tasks, plant
+from .._measure.tasks import parse_tasks, plant
 from . import plots
 from .flags.common import cache_options
 from .output import mib, note, print_json, print_table, progress, shown
 from .text import read_text
 
 _CONTEXT = 8192
-_NEEDLE_ROOM = 64  # positions that the default context leaves for one needle's question
 
 
 def run(args: argparse.Namespace) -> None:
     lists = {name: text.split(",") for name, text in cache_options(args).items()}
     combinations = (dict(zip(lists, values, strict=True)) for values in product(*lists.values()))
     settings = list(dict.fromkeys(Options.parse(**given) for given in combinations))
-    names = parse_tasks([NEEDLES] * args.needles + (args.tasks.split(",") if args.tasks else []))
+    names = parse_tasks("needles" if args.needles else args.tasks or ())
     plots.check(args.plot)
     text = read_text(args.text, args.encoding)
 
@@ -35,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     checkpoint = Checkpoint(args.model, args.device, args.dtype)
     tokenizer = checkpoint.tokenizer()
     tokens = tokenizer.encode(text)
-    after = max(args.tokens + 1, ROOM if args.tasks else _NEEDLE_ROOM * args.needles)
+    after = max(args.tokens + 1, ROOM if args.tasks else 0)
     most = min(_CONTEXT, len(tokens) - args.tokens - 1, checkpoint.context - after)
     context = args.context or max(most, 1)
     _check_text(args, context, len(tokens))
@@ -64,7 +63,6 @@ def run(args: argparse.Namespace) -> None:
     result["dtype"] = str(model.dtype).removeprefix("torch.")
     result["dense"] = {
         "perplexity": evaluation.dense_perplexity,
-        "needles": rows[0]["tasks"].get(NEEDLES, {}).get("dense_answered"),
         "device_bytes": checkpoint.dense_bytes(context + args.tokens),
     }
     result["settings"] = rows
@@ -100,7 +98,7 @@ def _row(evaluation: Any) -> dict[str, Any]:
     row = asdict(evaluation)
     row |= row.pop("stats")
     row["hit_rate"] = row["hit_rate"] if row["lookups"] else None
-    return row | {"needles": row["tasks"].get(NEEDLES, {}).get("answered")}
+    return row
 
 
 def _print(result: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .feeding import Feeder
 from .progress import Progress, silent
-from .tasks import NEEDLES, Item
+from .tasks import Item
 
 ROOM = 512  # the most positions that questions take after the prompt
 
@@ -28,7 +28,7 @@ def ask(
     for name, items in tasks.items():
         parts = []
         with progress(name, _length(items)) as bar:
-            for sitting in _sittings(name, items):
+            for sitting in _sittings(items):
                 tokens = [token for item in sitting for token in item.question + item.answer]
                 parts.append(feeder.fork().score(tokens[:-1], chunk)[_answering(sitting)])
                 bar.update(len(tokens))
@@ -38,7 +38,7 @@ def ask(
 
 def room(tasks: dict[str, list[Item]]) -> int:
     """The positions that these tasks need after the prompt."""
-    lengths = (_length(part) for name, items in tasks.items() for part in _sittings(name, items))
+    lengths = (_length(part) for items in tasks.values() for part in _sittings(items))
     return max(lengths, default=0)
 
 
@@ -52,10 +52,10 @@ def _answering(items: list[Item]) -> list[int]:
     return positions
 
 
-def _sittings(name: str, items: list[Item]) -> Iterator[list[Item]]:
+def _sittings(items: list[Item]) -> Iterator[list[Item]]:
     sitting: list[Item] = []
     for item in items:
-        if sitting and (name == NEEDLES or _length([*sitting, item]) > ROOM):
+        if sitting and _length([*sitting, item]) > ROOM:
             yield sitting
             sitting = []
         sitting.append(item)

@@ -30,10 +30,9 @@ def evaluate(
     """Predicts the last `tokens` of one sequence through the cache and through dense attention.
 
     What comes before them is prefilled. `options` are StreamingCache's. `tasks` names some of keys,
-    values, chain, counting, copying and needles, or "all" for the first five; `tokenizer` and
-    `seed` write their facts into the prompt, and `items` says how many. `split=False` saves the
-    runs that fill `losses`. In the folder `keep`, a later call finds the prefills and the dense
-    results of this one.
+    values, chain, counting and copying, or "all"; `tokenizer` and `seed` write their facts into the
+    prompt, and `items` says how many. `split=False` saves the runs that fill `losses`. In the
+    folder `keep`, a later call finds the prefills and the dense results of this one.
     """
     settings, names = [Options.parse(**options)], parse_tasks(tasks)
     tokens, seed = parse_size("tokens", tokens), parse_size("seed", seed, least=0, most=2**64 - 1)

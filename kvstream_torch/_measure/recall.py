@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .dense import divergence
-from .intervals import Interval, change_interval, mean_interval, share_interval
+from .intervals import Interval, change_interval, mean_interval
 from .tasks import Item
 
 DEPTHS = 4  # equal parts of the prompt
@@ -40,12 +40,6 @@ class Recall:
 
 @dataclass(frozen=True)
 class TaskScore:
-    answered: list[bool]  # each item, through the cache
-    dense_answered: list[bool]
-    score: float  # 0 to 1
-    dense_score: float
-    interval: Interval
-    dense_interval: Interval
     recall: Recall
     by_depth: list[Recall | None]  # from the prompt's start; None where no answer lies
 
@@ -94,14 +88,4 @@ def by_depth(some: Sequence[Outcome]) -> list[Recall | None]:
 
 
 def task_score(some: Sequence[Outcome]) -> TaskScore:
-    recall = recall_of(some)
-    return TaskScore(
-        answered=[one.found for one in some],
-        dense_answered=[one.dense_found for one in some],
-        score=recall.found / recall.items,
-        dense_score=recall.dense_found / recall.items,
-        interval=share_interval(recall.found, recall.items),
-        dense_interval=share_interval(recall.dense_found, recall.items),
-        recall=recall,
-        by_depth=by_depth(some),
-    )
+    return TaskScore(recall_of(some), by_depth(some))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from .._base.options import parse_choice
 
-NEEDLES, COPYING = "needles", "copying"
+COPYING = "copying"
 TASKS = ("keys", "values", "chain", "counting", COPYING)
 LEAST_ITEMS, MOST_ITEMS = 4, 128
 
@@ -66,8 +66,10 @@ class _Script(NamedTuple):
 
 def parse_tasks(given: str | Iterable[str]) -> list[str]:
     """From a list, or from text with commas."""
-    listed = given.split(",") if isinstance(given, str) else given
-    names = [parse_choice("each of tasks", name, (*TASKS, NEEDLES, "all")) for name in listed]
+    listed = given.split(",") if isinstance(given, str) else list(given)
+    if "needles" in listed:
+        raise ValueError("the task 'needles' has been removed; 'keys' asks for such facts")
+    names = [parse_choice("each of tasks", name, (*TASKS, "all")) for name in listed]
     return list(dict.fromkeys(n for name in names for n in (TASKS if name == "all" else [name])))
 
 
@@ -110,7 +112,7 @@ def plant(
         for opening, answer, fact in script.questions:
             asked, whole = encode(f"\n{opening}"), encode(f"\n{opening} {answer}")
             tasks[name].append(Item(asked, whole[len(asked) :], depths[fact]))
-    for name in tasks.keys() - {NEEDLES}:  # or the order of the questions would hint at answers
+    for name in tasks:  # or the order of the questions would hint at answers
         Random(seed).shuffle(tasks[name])
     return prompt, tasks
 
@@ -135,11 +137,6 @@ def _numbered(rng: Random, openings: list[str]) -> _Script:
     pairs = zip(openings, _numbers(rng, len(openings)), strict=True)
     questions = [_Question(opening, number, f"{opening} {number}.") for opening, number in pairs]
     return _Script([question.fact for question in questions], questions)
-
-
-def _needles(rng: Random, items: int) -> _Script:
-    """Always twelve look-alike facts."""
-    return _numbered(rng, [f"The secret code of the {place} is" for place in _PLACES.split()[:12]])
 
 
 def _keys(rng: Random, items: int) -> _Script:
@@ -187,7 +184,6 @@ def _counting(rng: Random, items: int) -> _Script:
 
 
 _WRITERS: dict[str, Callable[[Random, int], _Script]] = {
-    NEEDLES: _needles,
     "keys": _keys,
     "values": _values,
     "chain": _chain,

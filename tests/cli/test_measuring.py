@@ -110,20 +110,20 @@ def test_eval_ranks_settings_by_their_loss(folder, document, tmp_path):
     exact = result["settings"][0]
     assert exact["top_agreement"] == 1
     assert exact["perplexity"] == pytest.approx(result["dense"]["perplexity"], rel=1e-3)
-    assert exact["intervals"]["kl"][1] < 1e-5 and exact["needles"] is None
+    assert exact["intervals"]["kl"][1] < 1e-5
     assert set(exact["losses"]) == {"prefill", "selection", "format"}
     assert "longer text" in error_of(*flags, "--context", 3000)
 
 
 def test_eval_asks_each_task_beside_dense_attention(folder, document, tmp_path):
-    flags = ("eval", document, "--model", folder, "--tokens", 4, "--needles", "--tasks", "chain")
+    flags = ("eval", document, "--model", folder, "--tokens", 4, "--tasks", "copying,chain")
     flags += ("--items", 32, "--keep", tmp_path / "runs")
     result = json_of(*flags, "--no-split")
     (row,) = result["settings"]
-    assert len(row["needles"]) == len(result["dense"]["needles"]) == 12 and not row["losses"]
-    assert len(row["tasks"]["chain"]["dense_answered"]) == 8
-    assert sum(part["items"] for part in row["by_depth"]) == row["recall"]["items"] == 20
+    assert row["tasks"]["chain"]["recall"]["items"] == 8 and not row["losses"]
+    assert sum(part["items"] for part in row["by_depth"]) == row["recall"]["items"] == 24
     assert len(list((tmp_path / "runs").iterdir())) == 3
-    assert re.search(r"needles +0 of 12 .*\nchain +0 of 8", kvstream(*flags).out)
+    assert re.search(r"copying +\d+ of 16 .*\nchain +0 of 8", kvstream(*flags).out)
+    assert "removed; 'keys'" in error_of(*flags, "--needles")
     assert "cannot keep runs" in error_of(*flags, "--keep", document)
     assert "fewer tasks" in error_of(*flags, "--context", 600)

@@ -24,10 +24,8 @@ def is_levelled(layout, pages):
 
 
 @pytest.mark.parametrize("backend", ["cpu", TRITON])
-@pytest.mark.parametrize(
-    ("format", "selector"), [("int8", "sketch"), ("fp8", "sketch"), ("k8v4", "minmax")]
-)
-def test_backends_level_the_same_blocks_alike(backend, format, selector):
+@pytest.mark.parametrize("format", ["int8", "fp8", "k8v4"])
+def test_backends_level_the_same_blocks_alike(backend, format):
     """The second group has a bias in its first block, and the third, sealed by a step, in both."""
     q, k, v = random_qkv(272, heads=1, dim=80)
     k[:, :, FIRST + GROUP :, 5] += 300
@@ -36,7 +34,7 @@ def test_backends_level_the_same_blocks_alike(backend, format, selector):
     stores, outputs = [], []
     for name in (backend, "reference"):
         qkv = [tensor.to(device_of(name)) for tensor in (q, k, v)]
-        stream = filled(qkv, 271, backend=name, format=format, selector=selector, budget=400)
+        stream = filled(qkv, 271, backend=name, format=format, budget=400)
         outputs.append(decode(stream, qkv))
         stores.append(stream._rows.layer.store)
     layout = stores[0].layout
@@ -62,7 +60,7 @@ def test_ordinary_keys_are_not_levelled_for_one_odd_cell(format, odd_cell):
     assert relative_error(keys, kv[0, :, 16:32]) < 0.03
 
 
-@pytest.mark.parametrize("options", [{}, {"selector": "minmax"}, {"budget": None}])
+@pytest.mark.parametrize("options", [{}, {"budget": None}])
 def test_levelled_keys_survive_saving_rollback_and_prefill(options, tmp_path):
     q, k, v = qkv = random_qkv(700, dim=80)
     k += 100 * torch.randn(80)

@@ -14,7 +14,7 @@ from tests.helpers import TRITON, device_of, filled, part, random_qkv, relative_
 CASES = {  # dtype, head size, query heads for each KV head, options
     "int8": (torch.float32, 80, 3, {}),
     "fp16": (torch.float16, 32, 1, {"page": 4}),
-    "bf16": (torch.bfloat16, 48, 2, {"page": 64, "selector": "minmax"}),
+    "bf16": (torch.bfloat16, 48, 2, {"page": 64}),
     "fp8": (torch.bfloat16, 64, 5, {"page": 32}),
     "q4": (torch.float16, 80, 2, {"page": 8}),
     "k8v4": (torch.float16, 64, 2, {"selector": None}),
@@ -28,7 +28,7 @@ def test_each_kernel_of_a_prefill(backend, format, monkeypatch):
     dtype, dim, members, options = CASES[format]
     heads = 2 if backend == "cpu" or format in ("fp16", "k8v4") else 1
     qkv = random_qkv(PAST + TOKENS, 1, heads, members, dim, dtype, backend)
-    options = {"budget": 256, "threshold": 0.08, "tail": "drop", **options}  # about half the pages
+    options = {"budget": 256, "threshold": 0.16, **options}  # about half the pages
     stream = filled(qkv, PAST, backend=backend, format=format, **options)
     ours, reference, compared = load_kernels(backend), load_kernels("reference"), []
     tolerance = 1e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps
@@ -36,7 +36,7 @@ def test_each_kernel_of_a_prefill(backend, format, monkeypatch):
 
     def weigh_tiles(*args):
         weights = ours.weigh_tiles(*args)
-        compared.append(relative_error(weights, reference.weigh_tiles(*args)) < 10 * tolerance)
+        compared.append(relative_error(weights, reference.weigh_tiles(*args)) < 0.03)
         return weights
 
     def attend_tiles(store, query, tiles, chosen, out):
@@ -81,7 +81,7 @@ def test_rough_weights_of_tiles_that_share_a_scan(backend, dim, samples, softcap
     tiles = tiles_of([12, 12, 16] if not listed else [8, 16, 16], raw=k, backend=backend)
     q = 2 * dim**-0.5 * torch.randn(2, 3, samples, dim).to(k)
     q[0, 1, 3] = torch.nan
-    given = Samples(q, torch.randn(2, 3, samples).to(k), softcap, rough=True)
+    given = Samples(q, torch.randn(2, 3, samples).to(k), softcap)
     listed = listed and torch.tensor([listed] * 2, dtype=torch.int32, device=k.device)
     weights = load_kernels(backend).weigh_tiles(store, tiles, given, listed)
     expected = load_kernels("reference").weigh_tiles(store, tiles, given, listed)
@@ -90,20 +90,19 @@ def test_rough_weights_of_tiles_that_share_a_scan(backend, dim, samples, softcap
 
 
 @pytest.mark.parametrize("backend", ["cpu", TRITON])
-@pytest.mark.parametrize("sample", [False, True])
-def test_the_choice_of_pages_is_the_references(backend, sample):
+def test_the_choice_of_pages_is_the_references(backend):
     """Tiles that take all, the most, what the threshold says and the least, with many ties."""
     tiles = tiles_of([30, 1100, 2500, 1500], backend=backend)
-    sizes = torch.tensor([1, 9, 0.03 if sample else 0.1, 1e-4])
+    sizes = torch.tensor([1, 9, 0.03, 1e-4])
     weights = (16 * torch.rand(2, 4, 2500) ** 8).round() * sizes[:, None]
     weights = (weights * (torch.arange(2500) < tiles.bounds[:, 2:3].cpu())).to(device_of(backend))
-    quota = Quota(least=40, most=600, threshold=1.01, sample=sample, reach=2, first_head=3)
+    quota = Quota(least=40, most=600, threshold=1.01, reach=2, first_head=3)
     chosen = load_kernels(backend).choose_tiles(tiles, weights, quota)
     expected = load_kernels("reference").choose_tiles(tiles, weights, quota)
     counts = expected.counts[0].tolist()
     assert counts[:2] + counts[3:] == [30, 600, 40] and 40 < counts[2] < 600
     assert chosen.pages.equal(expected.pages) and chosen.counts.equal(expected.counts)
-    assert expected.boosts.any() == sample
+    assert expected.boosts.any()
     torch.testing.assert_close(chosen.boosts, expected.boosts)
 
 

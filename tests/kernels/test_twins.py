@@ -25,7 +25,7 @@ from tests.helpers import (
 CASES = {  # dtype, head size, query heads for each KV head, options
     "int8": (torch.float32, 80, 3, {}),
     "fp16": (torch.float16, 32, 1, {"page": 4}),
-    "bf16": (torch.bfloat16, 96, 2, {"page": 64, "selector": "minmax"}),
+    "bf16": (torch.bfloat16, 96, 2, {"page": 64}),
     "fp8": (torch.float32, 256, 5, {"page": 32}),
     "q4": (torch.float16, 80, 2, {"page": 8}),
     "k8v4": (torch.bfloat16, 64, 4, {"selector": None}),
@@ -53,7 +53,6 @@ def test_each_kernel_of_a_step(backend, format):
             budget=256,
             resident=64,
             evict="forecast",
-            tail="drop" if format == "fp8" else "sample",
             **options,
         )
         q, k, v = part(own, LENGTH - DRAFT)
@@ -98,7 +97,7 @@ def check_scan_mark_and_select(ours, theirs):
             pages = sealed_groups(LENGTH - DRAFT + token + 1) * layer.store.layout.group_pages
             columns = [*range(pages), -1]
             scores = (x.estimate.scores.cpu()[:, :, token][..., columns] for x in (a, b))
-            torch.testing.assert_close(*scores, atol=0.06 if b.rule.sample else 0.02, rtol=1e-3)
+            torch.testing.assert_close(*scores, atol=0.06, rtol=1e-3)
         b.estimate.scores.copy_(a.estimate.scores)  # so that select sees no difference in rounding
         b.past.history.zero_()
         b.past.coverage.zero_()
@@ -116,7 +115,7 @@ def check_same_choice(a, b):
     listed = torch.arange(b.choice.pages.shape[-1]) < b.choice.counts[..., None]
     boosts = a.choice.boosts.cpu()[listed], b.choice.boosts[listed]
     torch.testing.assert_close(*boosts, atol=2e-3, rtol=0)
-    assert boosts[1].any() == b.rule.sample
+    assert boosts[1].any() == (b.choice.visible is None)
     sealed = int(b.call.sealed_counts.max())
     for name in ("weights", "nearness"):
         values = (getattr(x.call, name).cpu()[..., :sealed] for x in (a, b))
@@ -147,23 +146,21 @@ def check_fetch_and_attend(sides, tolerance):
 
 @pytest.mark.parametrize("backend", ["cpu", TRITON])
 @pytest.mark.parametrize(
-    ("groups", "dim", "members", "page", "softcap", "tail"),
-    [(140, 80, 5, 4, 0.0, "sample"), (21, 64, 2, 16, 9.0, "drop")],
+    ("groups", "dim", "members", "page", "softcap"),
+    [(140, 80, 5, 4, 0.0), (21, 64, 2, 16, 9.0)],
 )
-def test_both_passes_of_a_long_scan_and_the_threshold(
-    backend, groups, dim, members, page, softcap, tail
-):
+def test_both_passes_of_a_long_scan_and_the_threshold(backend, groups, dim, members, page, softcap):
     """The first case has more pages than one program ranks. The draft's third query seals."""
     length, draft = 81 + 64 * groups, 4
     q, k, v = random_qkv(length, heads=1, members=members, dim=dim)
     k *= torch.rand(1, 1, groups + 2, 1).repeat_interleave(64, 2).roll(16, 2)[:, :, :length] + 1
     q = q[:, :, -1:] + 0.3 * q[:, :, -draft:]
-    threshold = 0.128 if groups > 100 else 0.02  # between the minimum and the budget
+    threshold = 0.128 if groups > 100 else 0.2  # between the minimum and the budget
     options = {"budget": 512, "threshold": threshold, "page": page, "evict": "forecast"}
     sides = []
     for name in (backend, "reference"):
         device = device_of(name)
-        stream = filled([x.to(device) for x in (q, k, v)], length, tail=tail, **options)
+        stream = filled([x.to(device) for x in (q, k, v)], length, **options)
         with torch.inference_mode():
             stream._rows.reserve(length)
             entries = torch.tensor([[0, *range(length - draft, length + 1)]], device=device)
@@ -185,7 +182,7 @@ def test_both_passes_of_a_long_scan_and_the_threshold(
         scores = (x.estimate.scores.cpu()[0, 0, token][:, [*agreed, -1]] for x in (a, b))
         torch.testing.assert_close(*scores, atol=0.06, rtol=1e-3)
     with torch.inference_mode():
-        if tail == "sample":  # one head in doubt, and one with a NaN
+        if members > 2:  # one head in doubt, and one with a NaN
             spread = a.estimate.scores[0, 0, 0, 1, : (groups - 1) * pages].std()
             query.q[:, 1] *= 4.7 / float(spread)
             query.q[:, 2, 1, 0] = torch.nan

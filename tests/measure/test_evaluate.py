@@ -71,7 +71,7 @@ def test_settings_share_a_prefill_and_a_stored_dense_run():
     tokens = ids[0].tolist()
     dense = pickle.loads(pickle.dumps(run_dense(model, tokens[:1300], tokens[1300:], {})))
     changes = [{}, {"format": "q4"}, {"resident": 256, "evict": "lrfu"}, {"prefill": "dense"}]
-    changes += [{"stickiness": 1}, {"scan": "full"}]  # a tile has a shortlist too
+    changes += [{"stickiness": 1}, {"threshold": 0}]
     settings = [Options.parse(**{"budget": 256, "prefill": "sparse"} | c) for c in changes]
     labels = []
     results = list(
@@ -126,9 +126,8 @@ def test_a_kept_run_serves_no_other_model_and_a_damaged_one_is_named(tmp_path):
         evaluate(model, ids, 8, keep=tmp_path)
 
 
-@pytest.mark.parametrize("name", ["keys", "needles"])
 @pytest.mark.parametrize("streamed", [False, True])
-def test_feeding_the_answer_finds_what_greedy_decoding_does(name, streamed):
+def test_feeding_the_answer_finds_what_greedy_decoding_does(streamed):
     model = tiny()
     cache = StreamingCache(model, budget=256) if streamed else transformers.DynamicCache()
     feeder = Feeder(model, cache)
@@ -136,7 +135,6 @@ def test_feeding_the_answer_finds_what_greedy_decoding_does(name, streamed):
     items, probabilities, talk = [], [], feeder.fork()
     for wrong_at in (None, 0, None, 4):
         question, answer, probability = prompt(24)[0].tolist(), [], 1.0
-        talk = feeder.fork() if name == "needles" else talk
         last = talk.read(question, 1)[0]
         for place in range(5):
             answer.append(int(last.argmin() if place == wrong_at else last.argmax()))
@@ -144,7 +142,7 @@ def test_feeding_the_answer_finds_what_greedy_decoding_does(name, streamed):
             last = talk(answer[-1:])[0]
         items.append(Item(question, answer, 0))
         probabilities.append(probability)
-    scores = asking.ask(feeder, {name: items}, 16)[name]
+    scores = asking.ask(feeder, {"keys": items}, 16)["keys"]
     asked = outcomes(items, scores, scores)
     assert [one.found for one in asked] == [True, False, True, False]
     assert [one.probability for one in asked] == pytest.approx(probabilities, rel=1e-3, abs=0)
@@ -168,7 +166,7 @@ def test_recall_is_paired_and_goes_by_depth():
 
 
 def test_every_answer_follows_from_the_planted_text():
-    tokenizer, names = byte_tokenizer(), [*TASKS, "needles"]
+    tokenizer, names = byte_tokenizer(), TASKS
     filler = torch.randint(97, 123, (30000,)).to(torch.uint8).numpy().tobytes().decode()
     tokens, tasks = plant(tokenizer.encode(filler), tokenizer, names, 5, 128)
     text = tokenizer.decode(tokens)
@@ -179,12 +177,12 @@ def test_every_answer_follows_from_the_planted_text():
         ]
         for name, items in tasks.items()
     }
-    assert len(text) == 30000 and [len(tasks[name]) for name in names] == [128, 32, 32, 32, 64, 12]
+    assert len(text) == 30000 and [len(tasks[name]) for name in names] == [128, 32, 32, 32, 64]
 
     def following(opening):
         return re.findall(rf"\n{opening}( \w+)", text)
 
-    for opening, answer, depth in asked["keys"] + asked["needles"]:
+    for opening, answer, depth in asked["keys"]:
         assert following(opening) == [answer]
         assert text.index(f"\n{opening}") == round(depth * 30000)
     for opening, answer, _ in asked["values"]:
@@ -195,8 +193,8 @@ def test_every_answer_follows_from_the_planted_text():
         link, source = (opening + answer).splitlines()
         assert text.index(f"\n{source}.\n") < text.index(f"\n{link}\n")
     assert all(cue + answer in text for cue, answer, _ in asked["copying"])
-    depths = [depth for _, _, depth in asked["needles"]]
-    assert depths == sorted(depths) and depths[0] < 0.1 and depths[-1] > 0.9
+    depths = sorted(depth for _, _, depth in asked["keys"])
+    assert depths[0] < 0.1 and depths[-1] > 0.9
     assert asking.room(tasks) <= asking.ROOM
     assert plant(tokenizer.encode(filler), tokenizer, names, 5, 128) == (tokens, tasks)
     assert plant(tokenizer.encode(filler), tokenizer, names, 6, 128)[0] != tokens
@@ -227,6 +225,7 @@ def test_intervals_cover_the_truth_and_allow_for_runs():
         ([5] * 257, {}, "longer text"),
         ([5] * 300, {"tasks": "all"}, "tokenizer="),
         ([5] * 300, {"tasks": ["sums"]}, "counting"),
+        ([5] * 300, {"tasks": "needles"}, "removed; 'keys'"),
         ([5] * 300, {"tasks": "keys", "tokenizer": byte_tokenizer()}, "longer context"),
         ([5] * 300, {"items": 500}, "at most 128"),
         ([5] * 300, {"budgets": 1}, "unknown option"),

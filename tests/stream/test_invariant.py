@@ -34,7 +34,7 @@ def test_streamed_equals_resident(backend, format):
 
 @pytest.mark.parametrize("backend", FAST_BACKENDS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("options", [{"budget": None}, {"selector": "minmax"}, {"page": 4}, {}])
+@pytest.mark.parametrize("options", [{"budget": None}, {"page": 4}, {}])
 def test_the_invariant_holds_under_other_options(backend, dtype, options):
     qkv = random_qkv(900, batch=2, dtype=dtype, backend=backend)
     expected, *others = (

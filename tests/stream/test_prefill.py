@@ -26,12 +26,9 @@ from tests.helpers import (
 from tests.stream.test_accuracy import LIMITS
 
 
-def looking_back(tokens, distance, topics=0, **shape):
-    """Each query attends to the cell `distance` before it, as a head that copies does. The keys of
-    a page share a direction that is `topics` times as long as their own."""
+def looking_back(tokens, distance, **shape):
+    """Each query attends to the cell `distance` before it, as a head that copies does."""
     q, k, v = random_qkv(tokens, dim=64, **shape)
-    if topics:
-        k += topics * torch.randn_like(k)[:, :, torch.arange(tokens) // 16]
     k *= 8 / k.norm(dim=-1, keepdim=True)
     q[:, :, distance:] = 3 * k[:, :, :-distance].repeat_interleave(q.shape[1] // k.shape[1], 1)
     return q, k, v
@@ -48,13 +45,11 @@ def test_tiles_find_the_cells_that_matter_and_read_few_others(backend, format):
 
 
 @pytest.mark.parametrize("backend", FAST_BACKENDS)
-@pytest.mark.parametrize("selector", ["sketch", "minmax"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_one_long_call_is_sparse_within_itself(backend, selector, dtype):
-    topics = 2 if selector == "minmax" else 0  # bounds on unrelated keys say little
+def test_one_long_call_is_sparse_within_itself(backend, dtype):
     shape = {"heads": 1, "members": 5, "dtype": dtype, "backend": backend}
-    q, k, v = qkv = looking_back(3000, 1000, topics, **shape)
-    stream = KVStream(1, 64, budget=512, selector=selector)
+    q, k, v = qkv = looking_back(3000, 1000, **shape)
+    stream = KVStream(1, 64, budget=512)
     out = stream(*qkv)[:, :, -200:]
     assert relative_error(out, dense_attention(q[:, :, -200:], k, v)) < 0.02
     assert stream._prefill_cells < 1150  # dense attention's is 1500
@@ -85,7 +80,7 @@ def test_a_prompts_ending_takes_more_pages_however_it_is_chunked():
 def test_a_shortlist_of_groups_keeps_the_cells_that_matter(backend):
     """Early in a long prompt, and never in its ending."""
     q, k, v = qkv = looking_back(20_256, 9000, heads=1, members=4, backend=backend)
-    stream, listed = filled(qkv, 20_000, budget=256, tail="sample"), []
+    stream, listed = filled(qkv, 20_000, budget=256), []
     store = stream._rows.layer.store
 
     def weigh_tiles(*args, weigh=store.kernels.weigh_tiles):
@@ -101,7 +96,7 @@ def test_a_shortlist_of_groups_keeps_the_cells_that_matter(backend):
 @needs_interpreter
 def test_a_chunk_never_waits_for_the_device_and_its_launches_do_not_follow_its_tiles():
     layer = RandomLayer(2, 2, 32, torch.float16, torch.device("cpu"))
-    options = Options(budget=256, tail="sample", backend="triton")
+    options = Options(budget=256, backend="triton")
     short, long = (count_chunk(layer, options, 20_000, tokens) for tokens in (256, 1024))
     assert short.waits == long.waits == 0
     assert 0 < short.kernels == long.kernels and long.operations < 1.1 * short.operations
@@ -121,11 +116,11 @@ def test_the_threshold_spares_the_heads_that_need_little():
     assert cells[0] < 600 and cells[1] == cells[2] > 2048
 
 
-def test_the_ending_of_a_prompt_takes_a_whole_budget_under_the_sample():
+def test_the_ending_of_a_prompt_takes_a_whole_budget():
     qkv, cells = looking_back(4200, 3000), []
-    for tail in ("sample", "drop"):
-        stream = filled(qkv, 4000, budget=1024, threshold=0.1, tail=tail)
-        stream._prompt_length = 4200
+    for length in (4200, 100_000):
+        stream = filled(qkv, 4000, budget=1024, threshold=0.1)
+        stream._prompt_length = length
         decode(stream, qkv, 200)
         cells.append(stream._prefill_cells)
     assert cells[0] > 1024 > 2 * cells[1]

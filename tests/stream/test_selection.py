@@ -16,28 +16,23 @@ from tests.helpers import (
 
 
 @pytest.mark.parametrize("backend", FAST_BACKENDS)
-@pytest.mark.parametrize("selector", ["sketch", "minmax"])
 @pytest.mark.parametrize("generated", [False, True])
-def test_a_key_that_matters_is_found_whether_prefilled_or_generated(backend, selector, generated):
+def test_a_key_that_matters_is_found_whether_prefilled_or_generated(backend, generated):
     q, k, v = qkv = random_qkv(1500, members=1, dim=64, backend=backend)
     k[:, :, 400] = 2.5 * q[:, :, -1]
-    stream = filled(qkv, 100 if generated else 1499, budget=256, selector=selector)
+    stream = filled(qkv, 100 if generated else 1499, budget=256)
     out = decode(stream, qkv)[:, :, -1:]
     assert relative_error(out, dense_attention(q[:, :, -1:], k, v)) < 0.03
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(
-    ("tail", "counted"),
-    [("drop", 16 + 65 + 10 * 16), ("sample", 465)],  # the window and the pages that fit, or all
-)
-def test_tied_scores_keep_the_first_tokens_and_the_budget(backend, tail, counted):
+def test_tied_scores_keep_the_first_tokens_and_the_budget(backend):
     q, k, v = random_qkv(465, heads=1, backend=backend)
     k.zero_(), v.zero_()
     v[:, :, :16] = 1
-    stream = filled((q, k, v), 464, budget=256, tail=tail, backend=backend)
+    stream = filled((q, k, v), 464, budget=256, backend=backend)
     out = decode(stream, (q, k, v))
-    torch.testing.assert_close(out, torch.full_like(out, 16 / counted))
+    torch.testing.assert_close(out, torch.full_like(out, 16 / 465))
     assert stream.stats().lookups == 10
 
 
@@ -65,11 +60,10 @@ def test_stickiness_and_forecast_each_cut_misses():
     assert misses[0] > 1.5 * misses[1] > 1.5 * misses[2]
 
 
-@pytest.mark.parametrize("tail", ["sample", "drop"])
 @pytest.mark.parametrize("budget", [256, 1024, 4096])
-def test_coverage_estimates_the_share_of_attention_that_was_selected(budget, tail):
+def test_coverage_estimates_the_share_of_attention_that_was_selected(budget):
     q, k, _ = qkv = random_qkv(2010, dim=64)
-    stream, calls, shares = filled(qkv, 2000, budget=budget, tail=tail), [], []
+    stream, calls, shares = filled(qkv, 2000, budget=budget), [], []
     stream.register_select_hook(calls.append)
     decode(stream, qkv)
     for cells, call in enumerate(calls, 2001):
@@ -88,27 +82,25 @@ def test_the_sample_keeps_the_balance_between_one_key_and_a_diffuse_tail(backend
     aim = 8 * torch.nn.functional.normalize(q[:, :, :1], dim=-1)
     q.mul_(0.3).add_(aim)
     k[:, :, 3000:3001], v[..., 0], v[:, :, 3000, 0] = 1.2 * aim, 0, 1
-    expected, errors = dense_attention(q[:, :, 8000:], k, v)[..., 0], {}
-    for tail in ("sample", "drop"):
-        stream = filled(qkv, 8000, budget=1024, page=page, stickiness=stickiness, tail=tail)
-        errors[tail] = relative_error(decode(stream, qkv)[..., 0], expected)
-    assert errors["sample"] < 0.05 and errors["drop"] > 0.4
+    stream = filled(qkv, 8000, budget=1024, page=page, stickiness=stickiness)
+    expected = dense_attention(q[:, :, 8000:], k, v)
+    assert relative_error(decode(stream, qkv)[..., 0], expected[..., 0]) < 0.05
 
 
-def test_under_the_sample_a_higher_threshold_takes_fewer_pages_down_to_the_minimum():
+def test_a_higher_threshold_takes_fewer_pages_down_to_the_minimum():
     qkv = random_qkv(16_100, heads=1, members=1, dim=64)
     pages = [pages_per_query(qkv, 16_090, budget=4096, threshold=t)[0] for t in (0, 0.004, 0.2)]
     assert pages[0] > 249 and 128 < pages[1] < 240 and pages[2] == 128
 
 
 @pytest.mark.parametrize("backend", FAST_BACKENDS)
-def test_a_head_whose_scores_spread_widely_takes_more_pages_under_the_sample(backend):
+def test_a_head_whose_scores_spread_widely_takes_more_pages(backend):
     q, k, _ = qkv = random_qkv(4241, heads=1, members=1, dim=64, backend=backend)
     aim, noise, pages = 8 * q[:, :, -1:] / q[:, :, -1].square().sum(), k.clone(), []
-    for gap, tail in ((4, "sample"), (10, "sample"), (10, "drop")):  # in logits
+    for gap in (4, 10):  # in logits
         k[:, :, :2064] = noise[:, :, :2064] - gap * aim
-        pages.append(pages_per_query(qkv, 4240, budget=1024, threshold=0.2, tail=tail)[0])
-    assert pages == [32, 58, 32]  # the minimum, or the budget
+        pages.append(pages_per_query(qkv, 4240, budget=1024, threshold=0.2)[0])
+    assert pages == [32, 58]  # the minimum, or the budget
 
 
 @pytest.mark.parametrize("backend", FAST_BACKENDS)
@@ -137,7 +129,7 @@ def pages_per_query(qkv, tokens, **options):
 @pytest.mark.parametrize("backend", FAST_BACKENDS)
 def test_the_threshold_takes_what_a_head_needs_between_the_minimum_and_the_budget(backend):
     q, k, _ = qkv = random_qkv(4241, heads=1, members=1, dim=64, backend=backend)
-    options = {"budget": 1024, "threshold": 0.002, "tail": "drop"}
+    options = {"budget": 1024, "threshold": 0.002}
     assert pages_per_query(qkv, 4240, **options)[0] == 58  # flat: each page holds 0.004
     for heavy, expected in ((3, 32), (45, 45)):
         for page in range(heavy):
@@ -145,24 +137,23 @@ def test_the_threshold_takes_what_a_head_needs_between_the_minimum_and_the_budge
         pages, coverage = pages_per_query(qkv, 4240, **options)
         assert pages == expected and coverage > 0.9
     assert pages_per_query(qkv, 4240, budget=1024, threshold=0)[0] == 58
-    assert pages_per_query(qkv, 4240, **options, selector="minmax") == (58, None)
 
 
 @pytest.mark.parametrize("page", [4, 16])
 def test_a_flat_head_keeps_its_budget_however_thin_its_pages_become(page):
     qkv = random_qkv(100_049, heads=1, members=1, dim=16)
-    options = {"budget": 4096, "threshold": 0.0003, "page": page, "scan": "full"}
+    options = {"budget": 4096, "threshold": 0.0003, "page": page}
     assert pages_per_query(qkv, 100_048, **options)[0] == (4096 - 81) // page
 
 
 @pytest.mark.parametrize("backend", FAST_BACKENDS)
 def test_the_shortlist_finds_a_key_at_any_depth_and_knows_what_it_leaves_out(backend):
     q, k, v = qkv = random_qkv(20_016, heads=1, members=4, dim=64, backend=backend)
-    flat = [pages_per_query(qkv, 20_000, budget=512, scan=s)[1] for s in ("shortlist", "full")]
-    assert flat[0] == pytest.approx(flat[1], rel=0.25)
+    pages, coverage = pages_per_query(qkv, 20_000, budget=512)
+    assert coverage == pytest.approx(1.5 * 16 * pages / 20_000, rel=0.3)
     for token in range(16):
         k[:, :, 100 + 1237 * token] = 3 * q[:, token % 4, None, 20_000 + token]
-    out = decode(filled(qkv, 20_000, budget=512, scan="shortlist"), qkv)
+    out = decode(filled(qkv, 20_000, budget=512), qkv)
     expected = dense_attention(q[:, :, 20_000:], k, v)
     for token in range(16):
         assert relative_error(out[:, token % 4, token], expected[:, token % 4, token]) < 0.05
@@ -172,16 +163,14 @@ def test_the_shortlist_finds_a_key_at_any_depth_and_knows_what_it_leaves_out(bac
 def test_drafts_threads_and_capacity_change_no_bit_as_the_shortlist_begins(backend):
     qkv = random_qkv(8400, members=5, backend=backend)  # the 129th group is sealed at 8336
     options, threads = {"budget": 512, "threshold": 0.002}, torch.get_num_threads()
-    alone = decode(filled(qkv, 8300, scan="shortlist", **options), qkv)
-    roomy = filled(qkv, 8300, scan="shortlist", **options)
+    alone = decode(filled(qkv, 8300, **options), qkv)
+    roomy = filled(qkv, 8300, **options)
     roomy.reserve(40_000)
     torch.set_num_threads(3 if threads == 1 else 1)
     try:
         assert same_bits(decode(roomy, qkv, 16), alone)
     finally:
         torch.set_num_threads(threads)
-    full = decode(filled(qkv, 8300, scan="full", **options), qkv)
-    assert same_bits(full[:, :, :35], alone[:, :, :35]) and not same_bits(full, alone)
 
 
 @pytest.mark.parametrize("dim", [64, 192])
@@ -197,3 +186,9 @@ def test_rounding_a_sampling_query_to_16_bits_adds_little_and_keeps_a_nan(dim, s
     q[:, 4, :, 7] = torch.nan
     out = decode(filled(qkv, 1000, budget=512), qkv, softcap=softcap)
     assert out[:, 4].isnan().all() and out[:, :4].isfinite().all()
+
+
+@pytest.mark.parametrize("given", [{"tail": "drop"}, {"scan": "full"}, {"selector": "MinMax"}])
+def test_a_removed_option_is_refused_by_name(given):
+    with pytest.raises(ValueError, match=f"{next(iter(given))}.* has been removed"):
+        KVStream(2, 32, **given)

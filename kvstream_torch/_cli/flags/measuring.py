@@ -1,5 +1,6 @@
 """Flags of the commands that measure."""
 
+from argparse import SUPPRESS
 from typing import Any
 
 from ..._measure.shapes import SHAPES
@@ -58,8 +59,8 @@ def evaluate(parser: Any) -> None:
     add_model(parser)
     add_size(parser, "--context", None, "tokens prefilled (default 8k, or as many as fit)")
     add_size(parser, "--tokens", 256, "tokens scored after them")
-    parser.add_argument("--needles", action="store_true", help="also hide 12 facts and ask each")
     parser.add_argument("--tasks", help=f"also plant and ask some of {', '.join(TASKS)}, or all")
+    parser.add_argument("--needles", action="store_true", help=SUPPRESS)  # to name its successor
     items = "questions for keys; the other tasks get a half or a quarter (default 64, if they fit)"
     add_size(parser, "--items", None, items, least=LEAST_ITEMS, most=MOST_ITEMS)
     parser.add_argument("--seed", type=seed, default=0, metavar="N", help="of the planted facts")

@@ -80,9 +80,7 @@ def prefill(
             fused.attend(query, *whole, out)
         seen = len(out) * (2 * end - len(out) + 1) // 2
         return heads * on_device([seen, len(out)], out.device, torch.int64)
-    # tail="drop" takes no shortcut, so that it gives the results of release 0.2.
-    shortcuts = options.rule(store.layout).sample
-    answers = ending > 0 or not shortcuts  # logits before the ending start no answer
+    answers = ending > 0  # logits before the ending start no answer
     quantised = store.layout.key_scales > 0
     tally = torch.zeros(2, dtype=torch.int64, device=out.device)
     for tiles in Tiling(store, row, past, held, kv, out.shape, budget, answers, named is not None):
@@ -91,7 +89,7 @@ def prefill(
         elif 0 < budget < tiles.spans[0].cells and tiles.spans[0].pages:
             chosen = choose_pages(store, options, query, tiles, len(out) - ending)
         else:
-            chosen = every_page(tiles, rough=shortcuts and quantised and budget > 0)
+            chosen = every_page(tiles, rough=quantised and budget > 0)
         store.kernels.attend_tiles(store, query, tiles, chosen, out)
         tally += _attended(tiles, chosen.counts, store.layout.page)
     return tally

@@ -15,11 +15,9 @@ from ..store import Store
 from .weights import page_weights
 
 # The least and the most budgets that a tile takes, and the part of the threshold that its pages
-# need. They serve many queries, and a page that only some of those need has a small mean share.
-_BODY, _ENDING = (1 / 8, 2, 1 / 2), (1 / 8, 4, 1 / 16)
-# The sample adds pages below the threshold. The heads that fetch facts seem to need few pages, but
-# the sketch errs most for them, so the question at a prompt's end gets a whole budget.
-_SAMPLED_BODY, _SAMPLED_ENDING = (1 / 8, 2, 1), (1, 4, 1 / 4)
+# need. The heads that fetch facts seem to need few pages, but the sketch errs most for them, so the
+# question at a prompt's end gets a whole budget.
+_BODY, _ENDING = (1 / 8, 2, 1), (1, 4, 1 / 4)
 _MOST_WEIGHTS = 2**22  # held at once: one for each KV head, tile and page
 
 
@@ -30,15 +28,12 @@ def choose_pages(
     rule, page, parts = options.rule(store.layout), store.layout.page, []
     for ending, some in _runs(tiles, ending_from):
         least, most, part = _ENDING if ending else _BODY
-        if rule.sample:
-            least, most, part = _SAMPLED_ENDING if ending else _SAMPLED_BODY
-        # Shortcuts need the sample, which makes up for a page whose weight they put too low.
         # A tile may take twice a query's pages, so its shortlist is twice as long.
-        shortlist = 2 * rule.shortlist if rule.sample and not ending else 0
-        weights = page_weights(store, query, some, shortlist, rough=rule.sample)
+        shortlist = 0 if ending else 2 * rule.shortlist
+        weights = page_weights(store, query, some, shortlist)
         fewest = max(int(least * rule.budget) // page, 1)
         limits = fewest, most * rule.budget // page, part * rule.threshold
-        quota = Quota(*limits, rule.sample, -(-SAMPLE_EVERY // page), store.first_head)
+        quota = Quota(*limits, -(-SAMPLE_EVERY // page), store.first_head)
         parts.append(store.kernels.choose_tiles(some, weights, quota))
     return _joined(parts)
 

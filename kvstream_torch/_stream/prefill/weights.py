@@ -14,7 +14,7 @@ from ...kernels.tiles import BAND, NEIGHBOUR_SHARE, PANEL, SAMPLE_EVERY, TILE, S
 from ..store import Store
 
 
-def page_weights(store: Store, query: Query, tiles: Tiles, shortlist: int, rough: bool) -> Tensor:
+def page_weights(store: Store, query: Query, tiles: Tiles, shortlist: int) -> Tensor:
     """float32 [H, tiles, pages]. `shortlist` is the fewest groups on one, or 0 for a single pass.
 
     With a shortlist, a quarter of the samples scan every group. That is still two samples of each
@@ -23,14 +23,14 @@ def page_weights(store: Store, query: Query, tiles: Tiles, shortlist: int, rough
     """
     weigh, group_pages = store.kernels.weigh_tiles, store.layout.group_pages
     members = query.q.shape[1] // len(tiles.raw)
-    if rough and all(span.end - span.start == 1 for span in tiles.spans):  # a sample for each head
-        alone = _samples(store, query, tiles, lcm(members, BAND), rough)
+    if all(span.end - span.start == 1 for span in tiles.spans):  # a sample for each head
+        alone = _samples(store, query, tiles, lcm(members, BAND))
         return weigh(store, tiles, alone, None)
     count = round_up(members * TILE // SAMPLE_EVERY, PANEL)
-    samples, groups = _samples(store, query, tiles, count, rough), tiles.pages // group_pages
+    samples, groups = _samples(store, query, tiles, count), tiles.pages // group_pages
     if (wanted := listed_groups(shortlist, groups)) == groups:
         return weigh(store, tiles, samples, None)
-    weights = weigh(store, tiles, _samples(store, query, tiles, count * BAND // PANEL, rough), None)
+    weights = weigh(store, tiles, _samples(store, query, tiles, count * BAND // PANEL), None)
     grouped = weights.unflatten(2, (groups, group_pages))
     masses = grouped.sum(3)
     ranks = torch.maximum(masses, NEIGHBOUR_SHARE * max_pool1d(masses, 3, 1, 1))
@@ -42,7 +42,7 @@ def page_weights(store: Store, query: Query, tiles: Tiles, shortlist: int, rough
     return weights
 
 
-def _samples(store: Store, query: Query, tiles: Tiles, count: int, rough: bool) -> Samples:
+def _samples(store: Store, query: Query, tiles: Tiles, count: int) -> Samples:
     """The query heads take turns along a tile, so that each looks from other positions."""
     q = query.q[0].unflatten(0, (len(tiles.raw), -1))
     sample, (start, end) = torch.arange(count, device=q.device), tiles.bounds.T[:2, :, None]
@@ -50,7 +50,7 @@ def _samples(store: Store, query: Query, tiles: Tiles, count: int, rough: bool) 
     q = q[:, sample % q.shape[1], positions].float() * (query.scale * LOG2_E)
     q, softcap = pad(q, (0, store.layout.width - q.shape[3])).contiguous(), query.softcap * LOG2_E
     raw_scores = _raw_scores(q, tiles.first_cell + positions, tiles, store.layout.page, softcap)
-    return Samples(q, raw_scores, softcap, rough)
+    return Samples(q, raw_scores, softcap)
 
 
 def _raw_scores(samples: Tensor, cells: Tensor, tiles: Tiles, page: int, softcap: float) -> Tensor:
