@@ -28,9 +28,9 @@ from tests.hf.tokenizer import byte_tokenizer
 
 CPU, SHAPE = torch.device("cpu"), AttentionShape(kv_heads=2, query_heads=4, head_dim=32)
 LONGEST = 40_000
-SETTINGS = [{"budget": 256, "tail": "sample"}, {"budget": 4096, "tail": "sample"}, {"budget": None}]
-SETTINGS += [{"budget": 2048, "evict": "forecast", "tail": "drop"}]
-SETTINGS += [{"budget": 256, "prefill": "dense", "selector": "minmax", "format": "q4"}]
+SETTINGS = [{"budget": 256}, {"budget": 4096}, {"budget": None}]
+SETTINGS += [{"budget": 2048, "evict": "forecast"}]
+SETTINGS += [{"budget": 256, "prefill": "dense", "format": "q4"}]
 
 
 @pytest.fixture

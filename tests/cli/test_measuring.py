@@ -126,4 +126,4 @@ def test_eval_asks_each_task_beside_dense_attention(folder, document, tmp_path):
     assert re.search(r"copying +\d+ of 16 .*\nchain +0 of 8", kvstream(*flags).out)
     assert "removed; 'keys'" in error_of(*flags, "--needles")
     assert "cannot keep runs" in error_of(*flags, "--keep", document)
-    assert "fewer tasks" in error_of(*flags, "--context", 600)
+    assert "fewer tasks" in error_of(*flags, "--context", 400)

@@ -47,7 +47,8 @@ def test_each_kernel_of_a_prefill(backend, format, monkeypatch):
         )
         ours.attend_tiles(store, query, tiles, chosen, out)
         reference.attend_tiles(store, query, tiles, chosen, expected)
-        compared.append(relative_error(out[own], expected[own]) < tolerance)
+        limit = max(tolerance, 1e-3 * chosen.rough)  # int16 products
+        compared.append(relative_error(out[own], expected[own]) < limit)
 
     stream._rows.layer.store.kernels = replace(
         ours, weigh_tiles=weigh_tiles, attend_tiles=attend_tiles

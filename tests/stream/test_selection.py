@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from kvstream_torch import KVStream
+from kvstream_torch._stream.scratch import Scratch
 from tests.helpers import (
     BACKENDS,
     FAST_BACKENDS,
@@ -131,7 +132,7 @@ def test_the_threshold_takes_what_a_head_needs_between_the_minimum_and_the_budge
     q, k, _ = qkv = random_qkv(4241, heads=1, members=1, dim=64, backend=backend)
     options = {"budget": 1024, "threshold": 0.002}
     assert pages_per_query(qkv, 4240, **options)[0] == 58  # flat: each page holds 0.004
-    for heavy, expected in ((3, 32), (45, 45)):
+    for heavy, expected in ((3, 32), (45, 46)):  # and one of the light ones
         for page in range(heavy):
             k[:, :, 16 + 80 * page : 32 + 80 * page] = q[:, :, -1:]
         pages, coverage = pages_per_query(qkv, 4240, **options)
@@ -192,3 +193,22 @@ def test_rounding_a_sampling_query_to_16_bits_adds_little_and_keeps_a_nan(dim, s
 def test_a_removed_option_is_refused_by_name(given):
     with pytest.raises(ValueError, match=f"{next(iter(given))}.* has been removed"):
         KVStream(2, 32, **given)
+
+
+def test_layers_that_share_scratch_keep_their_bits_and_free_what_they_outgrow():
+    inputs, scratch = [random_qkv(1100) for _ in range(2)], Scratch()
+    streams = [filled(qkv, 1000, budget=256) for qkv in inputs]
+    selectors = [stream._rows.layer.selector for stream in streams]
+    for selector in selectors:
+        selector.scratch = scratch
+    outputs = [
+        [stream(*part(qkv, at, at + 1)) for stream, qkv in zip(streams, inputs, strict=True)]
+        for at in range(1000, 1100)
+    ]
+    for qkv, own in zip(inputs, zip(*outputs, strict=True), strict=True):
+        assert same_bits(torch.cat(own, 2), decode(filled(qkv, 1000, budget=256), qkv))
+    assert selectors[0].device_bytes() > 5 * selectors[1].device_bytes()
+    for stream, qkv in zip(streams, inputs, strict=True):
+        stream.reserve(20_000)
+        stream(*part(qkv, 0, 1))
+    assert len(scratch) == 1
