@@ -90,7 +90,7 @@ def as_the_past_grows(layer: RandomLayer, options: Options, past: int, turns: in
 def kernel_speeds(layer: RandomLayer, options: Options, past: int, turns: int) -> None:
     """Multiply-adds a second, to set beside what the processor can do."""
     stream, inputs = layer.stream(options, past, TOKENS), layer.qkv(TOKENS)
-    store, calls = stream._rows.layer.store, defaultdict(list)
+    store, calls = stream._layer.store, defaultdict(list)
     kernels, shape = store.kernels, store.layout
 
     def weigh_tiles(*args: Any) -> Tensor:

@@ -36,7 +36,7 @@ def test_backends_level_the_same_blocks_alike(backend, format):
         qkv = [tensor.to(device_of(name)) for tensor in (q, k, v)]
         stream = filled(qkv, 271, backend=name, format=format, budget=400)
         outputs.append(decode(stream, qkv))
-        stores.append(stream._rows.layer.store)
+        stores.append(stream._layer.store)
     layout = stores[0].layout
     for index, blocks in enumerate([[False, False], [True, False], [True, True]]):
         ours, theirs = (store.groups[0][index] for store in stores)

@@ -50,9 +50,7 @@ def test_each_kernel_of_a_prefill(backend, format, monkeypatch):
         limit = max(tolerance, 1e-3 * chosen.rough)  # int16 products
         compared.append(relative_error(out[own], expected[own]) < limit)
 
-    stream._rows.layer.store.kernels = replace(
-        ours, weigh_tiles=weigh_tiles, attend_tiles=attend_tiles
-    )
+    stream._layer.store.kernels = replace(ours, weigh_tiles=weigh_tiles, attend_tiles=attend_tiles)
     extras = {
         "int8": {"sinks": 5 + torch.randn(heads * members).to(device_of(backend))},
         "fp16": {"softcap": 3.0},
@@ -78,7 +76,7 @@ def tiles_of(pages, page=16, raw=None, backend="cpu"):
 def test_rough_weights_of_tiles_that_share_a_scan(backend, dim, samples, softcap, listed):
     _, k, _ = qkv = random_qkv(400, heads=2, dim=dim, backend=backend)
     k.mul_(torch.rand_like(k[:, :, :1]) * 2).add_(torch.randn_like(k[:, :, :1]))
-    store = filled(qkv, 400, backend=backend, budget=256)._rows.layer.store
+    store = filled(qkv, 400, backend=backend, budget=256)._layer.store
     tiles = tiles_of([12, 12, 16] if not listed else [8, 16, 16], raw=k, backend=backend)
     q = 2 * dim**-0.5 * torch.randn(2, 3, samples, dim).to(k)
     q[0, 1, 3] = torch.nan
@@ -116,7 +114,7 @@ def test_int16_products_round_about_as_fp16_does(softcap, flat, monkeypatch):
     v[..., 5] *= 1e3
     if flat:
         q[:], k[:], v[:] = 1, 1, -7
-    store = filled(qkv, 1100, format="fp16", budget=256)._rows.layer.store
+    store = filled(qkv, 1100, format="fp16", budget=256)._layer.store
     tiles = tiles_of([60], raw=torch.stack([k[0, :, :36], v[0, :, :36]], 1))
     pages = torch.arange(3, 60, 2, dtype=torch.int32)[None, None]
     counts = torch.tensor([[29], [22]], dtype=torch.int32)

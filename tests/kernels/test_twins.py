@@ -61,7 +61,7 @@ def test_each_kernel_of_a_step(backend, format):
         )
         with torch.inference_mode():
             stream.reserve(LENGTH)
-            layer, positions = stream._rows.layer, stream._rows.positions
+            layer, positions = stream._layer, stream._positions
             step, kernels = Step(positions.counts.new_empty(1, 2 + DRAFT)), layer.store.kernels
             kernels.advance(positions, None, step)
             assert step.entries.tolist() == [[0, *range(LENGTH - DRAFT, LENGTH + 1)]]
@@ -162,16 +162,16 @@ def test_both_passes_of_a_long_scan_and_the_threshold(backend, groups, dim, memb
         device = device_of(name)
         stream = filled([x.to(device) for x in (q, k, v)], length, **options)
         with torch.inference_mode():
-            stream._rows.reserve(length)
+            stream.reserve(length)
             entries = torch.tensor([[0, *range(length - draft, length + 1)]], device=device)
-            selection = stream._rows.layer.selector.buffers(Step(entries.int()), members)
+            selection = stream._layer.selector.buffers(Step(entries.int()), members)
             selection.rule = selection.rule._replace(shortlist=5, first_head=3)
             listed = selection.choice.counts.new_zeros(1, 1, draft, max(groups // 4, 5))
             selection.estimate.shortlist = listed
             selection.past.history[..., ::7] = 1 << (length - draft) % 64
             query = Query(q.to(device), dim**-0.5, softcap, None)
-            load_kernels(name).scan(stream._rows.layer.store, query, selection)
-        sides.append((stream._rows.layer.store, selection))
+            load_kernels(name).scan(stream._layer.store, query, selection)
+        sides.append((stream._layer.store, selection))
     (our_store, a), (their_store, b) = sides
     pages = 64 // page
     for token, sealed in enumerate(map(sealed_groups, range(length - draft + 1, length + 1))):

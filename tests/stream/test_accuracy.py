@@ -132,4 +132,4 @@ def test_a_callers_indices_alone_say_what_is_seen(backend, steps):
         visible = visible.scatter(2, indices + 1, True)[:, None, :, 1:]
         expected = dense_attention(qkv[0][:, :, start:end], *part(qkv[1:], 0, end), visible)
         assert relative_error(stream(*part(qkv, start, end), indices=indices), expected) < 0.002
-    assert stream._rows.layer.store.layout.digest_bytes == 0
+    assert stream._layer.store.layout.digest_bytes == 0

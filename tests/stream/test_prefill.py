@@ -81,7 +81,7 @@ def test_a_shortlist_of_groups_keeps_the_cells_that_matter(backend):
     """Early in a long prompt, and never in its ending."""
     q, k, v = qkv = looking_back(20_256, 9000, heads=1, members=4, backend=backend)
     stream, listed = filled(qkv, 20_000, budget=256), []
-    store = stream._rows.layer.store
+    store = stream._layer.store
 
     def weigh_tiles(*args, weigh=store.kernels.weigh_tiles):
         listed.append(args[-1] is not None)

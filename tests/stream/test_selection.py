@@ -198,7 +198,7 @@ def test_a_removed_option_is_refused_by_name(given):
 def test_layers_that_share_scratch_keep_their_bits_and_free_what_they_outgrow():
     inputs, scratch = [random_qkv(1100) for _ in range(2)], Scratch()
     streams = [filled(qkv, 1000, budget=256) for qkv in inputs]
-    selectors = [stream._rows.layer.selector for stream in streams]
+    selectors = [stream._layer.selector for stream in streams]
     for selector in selectors:
         selector.scratch = scratch
     outputs = [
