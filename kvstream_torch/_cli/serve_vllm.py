@@ -11,6 +11,7 @@ from .._vllm.arguments import vllm_args
 from .._vllm.plugin import RELEASE
 from .arguments import make_parser
 from .flags.common import cache_options
+from .flags.running import api_keys
 
 _RENAMED = {
     "host": "--host",
@@ -30,15 +31,17 @@ def run(args: argparse.Namespace) -> NoReturn:
             f"--engine vllm needs vLLM {RELEASE}, best in an environment of its own; run: "
             "pip install 'kvstream-torch[vllm]', or from a checkout pip install '.[vllm]'"
         )
-    if key := args.api_key or os.environ.get("KVSTREAM_API_KEY"):  # vLLM would log a flag
-        os.environ["VLLM_API_KEY"] = key
+    if keys := api_keys(args):  # for VllmGuard. vLLM's own check would know only one
+        os.environ["KVSTREAM_API_KEY"] = "\n".join(keys)
+        os.environ.pop("VLLM_API_KEY", None)
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *flags]
     os.execv(sys.executable, command)
 
 
 def vllm_flags(args: argparse.Namespace) -> list[str]:
-    """The user's own come last, so that they win."""
+    """The user's own follow ours, so that they win. The last middleware runs first."""
     _refuse_unused(args)
+    _refuse_unguarded(args.vllm_flags)
     ours = vllm_args(ram=args.ram, dump_kv_select=args.dump_kv_select, **cache_options(args))
     config, theirs = _additional_config(args.vllm_flags)
     given = {flag: getattr(args, name) for name, flag in _RENAMED.items()}
@@ -47,12 +50,12 @@ def vllm_flags(args: argparse.Namespace) -> list[str]:
         "--allowed-origins": json.dumps(args.allow_origin),  # vLLM's default is any
         "--worker-cls": ours["worker_cls"],
         "--additional-config": json.dumps(config | ours["additional_config"]),
-        "--middleware": "kvstream_torch.VllmMetrics",
     }
     flags = [str(word) for pair in given.items() if pair[1] is not None for word in pair]
     if args.alias:
         flags += ["--served-model-name", *dict.fromkeys([*args.alias, args.model])]
-    return [args.model, *flags, "--enable-prompt-tokens-details", *theirs]
+    flags += ["--enable-prompt-tokens-details", "--middleware", "kvstream_torch.VllmMetrics"]
+    return [args.model, *flags, *theirs, "--middleware", "kvstream_torch._vllm.guard.VllmGuard"]
 
 
 def _refuse_unused(args: argparse.Namespace) -> None:
@@ -63,6 +66,15 @@ def _refuse_unused(args: argparse.Namespace) -> None:
                 f"--{name.replace('_', '-')} is for --engine transformers; leave it out, or pass "
                 "vLLM's own flags after --"
             )
+
+
+def _refuse_unguarded(flags: list[str]) -> None:
+    rust = "VLLM_USE_RUST_FRONTEND"
+    if "--grpc" in flags or os.environ.get(rust, "0") != "0":
+        raise ValueError(
+            f"with --grpc or {rust}, vLLM would neither check keys nor keep tenants apart for us; "
+            "leave it out"
+        )
 
 
 def _additional_config(flags: list[str]) -> tuple[dict[str, Any], list[str]]:

@@ -16,7 +16,7 @@ def test_our_flags_become_vllms_and_the_users_own_come_last():
     ours = "serve --engine vllm --model m --context 8k --ram 1g --kv q4 --kv-budget all --"
     theirs = ["-tp", "2", "--additional_config", '{"other": 1}', "--port=9"]
     flags = vllm_flags(make_parser().parse_args([*ours.split(), *theirs]))
-    assert flags[0] == "m" and flags[-3:] == ["-tp", "2", "--port=9"]
+    assert flags[0] == "m" and flags[-5:-2] == ["-tp", "2", "--port=9"]
     value = dict(pairwise(flags))
     assert (value["--host"], value["--allowed-origins"]) == ("127.0.0.1", "[]")
     assert value["--max-model-len"] == "8192"
@@ -34,6 +34,7 @@ def test_our_flags_become_vllms_and_the_users_own_come_last():
         ("--engine vllm --ram lots", "ram must be"),
         ("--engine vllm --kv-select none", "indexer"),
         ("--engine vllm -- --worker-cls x", "would replace kvstream's worker"),
+        ("--engine vllm -- --grpc", "neither check keys"),
         ("--engine vllm -- --additional-config.a=1", "one JSON object"),
     ],
 )

@@ -8,8 +8,8 @@ import socket
 import subprocess
 import sys
 import time
-from urllib.request import urlopen
 
+import httpx
 import openai
 import pytest
 
@@ -41,7 +41,8 @@ def client(folder):
     TOKENIZER.save_pretrained(folder / "model")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    ours = f"--model {folder}/model --alias {MODEL} --port {port} --api-key secret --parallel 2 "
+    ours = f"--model {folder}/model --alias {MODEL} --port {port} --parallel 2 "
+    ours += "--api-key secret --api-key secret-too "
     ours += "--dtype float32 --context 1024 "
     ours += f"--ram 256m --kv-budget 256 --kv-resident 512 --dump-kv-select {folder}/trace.bin"
     theirs = "--enforce-eager --kv-cache-memory-bytes 300000000 "
@@ -70,6 +71,11 @@ def ask(client, question, **more):
     return create(model=MODEL, messages=messages, temperature=0, logit_bias=TERSE, **more)
 
 
+def send(client, path, key="secret", **body):
+    url, method = str(client.base_url.copy_with(path=path)), "POST" if body else "GET"
+    return httpx.request(method, url, json=body or None, headers={"x-api-key": key}, timeout=600)
+
+
 def test_a_tool_call(client):
     tool = {"type": "function", "function": {"name": "weather", "parameters": CITY, "strict": True}}
     choice = {"type": "function", "function": {"name": "weather"}}
@@ -88,8 +94,7 @@ def test_a_schema(client):
 def test_cached_tokens_the_pools_counters_and_a_trace(client, folder):
     replies = [ask(client, f"{DOCUMENT} What is in box {box}?", max_tokens=3) for box in (1, 2)]
     assert [reply.usage.prompt_tokens_details.cached_tokens for reply in replies] == [0, 512]
-    with urlopen(str(client.base_url.copy_with(path="/metrics"))) as response:
-        found = re.findall(r'^kvstream_(\w+)\{rank="0"\} (.*)', response.read().decode(), re.M)
+    found = re.findall(r'^kvstream_(\w+)\{rank="0"\} (.*)', send(client, "/metrics").text, re.M)
     metrics = {name: float(value) for name, value in found}
     assert 0 < metrics["pool_misses_total"] < metrics["pool_lookups_total"]
     assert 0 < metrics["cache_ram_bytes"] < metrics["cache_ram_limit_bytes"] <= 2**28
@@ -99,3 +104,24 @@ def test_cached_tokens_the_pools_counters_and_a_trace(client, folder):
 def test_the_key_is_required(client):
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").models.list()
+    assert send(client, "/invocations", "wrong", model=MODEL, prompt="Hello").status_code == 401
+    assert send(client, "/metrics", "secret-too").status_code == 403
+    assert send(client, "/health", "wrong").status_code == 200
+
+
+def test_tenants_share_no_prompt(client):
+    def cached(path="/v1/chat/completions", **who):
+        messages = [{"role": "user", "content": f"A secret. {DOCUMENT}"}]
+        usage = send(client, path, model=MODEL, messages=messages, max_tokens=1, **who).json()[
+            "usage"
+        ]
+        return usage.get("prompt_tokens_details", {}).get("cached_tokens") or usage.get(
+            "cache_read_input_tokens", 0
+        )
+
+    tenants = [{}, {"key": "secret-too"}, {"user": "a"}, {"safety_identifier": "a"}]
+    tenants += [{"cache_salt": "a"}, {"key": "secret-too", "user": "a"}]
+    tenants += [{"path": "/invocations", "user": "b"}]
+    tenants += [{"path": "/v1/messages", "metadata": {"user_id": "c"}}]
+    assert [cached(**who) for who in tenants] == [0] * len(tenants)
+    assert [cached(**who) for who in tenants] == [512] * len(tenants)
