@@ -40,7 +40,7 @@ class WorkerPasses:
     @contextmanager
     def serving(self, scheduled: Mapping[str, int]) -> Iterator[None]:
         """Around a pass of real requests. `scheduled` has the tokens of each, in packed order."""
-        self._close()
+        self.close()
         self._scheduled = scheduled
         try:
             yield
@@ -48,30 +48,39 @@ class WorkerPasses:
                 self.cache.commit(self.plan)
         finally:
             self._scheduled = None
-            self._close()
+            self.close()
 
     def prepare(self, batch: CommonAttentionMetadata) -> None:
         """vLLM calls this once for each of its groups of our layers."""
         if self._scheduled is None:
-            return self._close()
+            return self.close()
         if self.plan:
             return None
         counts = [count for count in batch.query_start_loc_cpu.diff().tolist() if count]
         if counts != list(self._scheduled.values()):
             raise RuntimeError(f"vLLM scheduled {self._scheduled}, and packed {counts} tokens")
         requests = zip(self._scheduled.items(), self._ends(batch), strict=False)  # less padding
-        feeds = [(self.sequences.row_at(name, end - n), n) for (name, n), end in requests]
-        decodes = all(count == 1 for _, count in feeds)
-        self.plan = self.cache.begin(feeds, self._padded(batch) if decodes else None)
+        feeds, causal = [], {}
+        for (name, tokens), end in requests:
+            row = self.sequences.row_at(name, end - tokens)
+            feeds.append((row, tokens))
+            causal[row] = self.sequences.causal(name, end - tokens, tokens)
+        decodes = all(count == 1 for count in counts)
+        self.plan = self.cache.begin(feeds, self._padded(batch) if decodes else None, causal=causal)
         if self._captured:  # a graph cannot change over to the kernels for RAM that is not pinned
             arenas = (layer.store.arena for layer in self.cache.layers.values())
             if any(needs_pinning(arena.device) and not arena.pinned for arena in arenas):
                 raise MemoryError("no more RAM could be pinned for the GPU to read; lower ram")
 
     def prepare_capture(self, batch: CommonAttentionMetadata) -> None:
-        self._close()
+        self.close()
         self.plan = self.cache.begin([], self._padded(batch))
         self._captured = True
+
+    def close(self) -> None:
+        self.cache.abort()
+        self.plan = None
+        self.shared_kv.clear()
 
     def _ends(self, batch: CommonAttentionMetadata) -> list[int]:
         if self._lengths_lag:
@@ -82,11 +91,6 @@ class WorkerPasses:
     def _padded(self, batch: CommonAttentionMetadata) -> int:
         """vLLM's graphs may be wider than our rows. What lies past them is always padding."""
         return int(min(batch.num_actual_tokens, self.cache.rows))
-
-    def _close(self) -> None:
-        self.cache.abort()
-        self.plan = None
-        self.shared_kv.clear()
 
 
 class Streamed:
@@ -177,12 +181,9 @@ class PassBuilder(AttentionMetadataBuilder):
 
     @classmethod
     def get_cudagraph_support(cls, config: VllmConfig, spec: Any) -> AttentionCGSupport:
-        """Drafts and chunks are planned at new addresses each time. A dump reads each selection
-        on the host, and so do the reference kernels."""
-        settings = Settings.parse(config.additional_config.get(KEY, {}))
-        if settings.dump_kv_select or settings.options.backend == "reference":
-            return AttentionCGSupport.NEVER
-        return AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+        if is_capturable(config):
+            return AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+        return AttentionCGSupport.NEVER
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **_: Any
@@ -214,6 +215,14 @@ class StreamingBackend(AttentionBackend):
     @classmethod
     def supports_sink(cls) -> bool:
         return True
+
+
+def is_capturable(config: VllmConfig) -> bool:
+    """Whether a CUDA graph can hold a decoding pass's attention. Drafts are planned at new
+    addresses each time. A dump reads each selection on the host, as do the reference kernels."""
+    settings = Settings.parse(config.additional_config.get(KEY, {}))
+    on_host = settings.dump_kv_select or settings.options.backend == "reference"
+    return not (on_host or config.speculative_config)
 
 
 def _chosen_by_name() -> ValueError:

@@ -10,7 +10,6 @@ import torch
 
 from .._base.tensors import tensor_bytes
 from .._stream.arena import needs_pinning
-from .._stream.journal import Journal
 from .._stream.layer import Layer, LayerShape
 from .._stream.store import GROWTH
 from ..kernels.buffers import Step
@@ -83,7 +82,7 @@ def measure_rank(
     """Sizes the real buffers on the meta device."""
     ram = digests = first_cells = row = wide_step = slack = 0
     for (shape, query_heads, readers), count in Counter(layers).items():
-        layer = Layer(shape._replace(device=torch.device("meta")), 1, Journal())
+        layer = Layer(shape._replace(device=torch.device("meta")), 1)
         layer.widen(context)
         layer.fit()
         store, members = layer.store, query_heads // shape.kv_heads

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .._stream.arena import Group, check_groups
-from .._stream.journal import require
+from .._stream.commit import require
 from .._stream.packed import PackedCache
 from .._stream.sealing import first_cells, groups_covering, resumed, sealed_prefix
 from .._stream.snapshot import Snapshot
@@ -25,6 +25,7 @@ class _Request:
     row: int
     blocks: list[int]
     inherited: int  # leading blocks that were a prefix hit
+    scored: range  # the prompt's positions whose logits it asks for
 
 
 class _Contents(NamedTuple):
@@ -42,16 +43,24 @@ class Sequences:
         # The running request that writes a block, or what it left there.
         self._blocks: dict[int, _Request | _Contents] = {}
 
-    def start(self, name: str, blocks: Sequence[int], cached: int, prompt_length: int) -> None:
+    def start(
+        self,
+        name: str,
+        blocks: Sequence[int],
+        cached: int,
+        prompt_length: int,
+        scored: range = range(0),
+    ) -> None:
         """Gives a request a row, which shares the pages of its first `cached` tokens."""
         if request := self._requests.get(name):  # its input is a stream, and more has come
+            request.scored = scored
             self.cache.announce(request.row, prompt_length)
             return self.extend(name, blocks[len(request.blocks) :])
         inherited = list(blocks[: cached // self.block_size])
         if cached != len(inherited) * self.block_size or not self._blocks.keys() >= set(inherited):
             raise RuntimeError(f"vLLM says that {cached} tokens are cached, and we never saw them")
         row = self.cache.admit(prompt_length, self._prefix(inherited) if cached else None)
-        self._requests[name] = _Request(row, inherited, len(inherited))
+        self._requests[name] = _Request(row, inherited, len(inherited), scored)
         self.extend(name, blocks[len(inherited) :])
 
     def extend(self, name: str, blocks: Sequence[int]) -> None:
@@ -76,6 +85,12 @@ class Sequences:
         row = self._requests[name].row
         self.cache.truncate(row, length)
         return row
+
+    def causal(self, name: str, past: int, tokens: int) -> int:
+        """How many of a pass's last tokens no later one may sway, since their logits are read."""
+        scored, end = self._requests[name].scored, past + tokens
+        first = max(past, scored.start)
+        return end - first if first < min(end, scored.stop) else 1
 
     def held_groups(self) -> int:
         """In each layer, by rows and cached blocks together."""

@@ -11,23 +11,23 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch.distributed
-from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.config import CUDAGraphMode, VllmConfig, set_current_vllm_config
 from vllm.distributed import get_world_group
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
-from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig, KVCacheSpecKind
 
 from .._base.ram import available_ram
-from .._stream.journal import require
+from .._stream.commit import require
 from .._stream.packed import PackedCache
 from .._stream.stats import Stats
 from .._traces.dump import dump_kv_select
 from ..kernels.layout import GROUP, round_up
 from .arguments import KEY, Settings
-from .backend import WorkerPasses
+from .backend import WorkerPasses, is_capturable
 from .capacity import Bytes, Limits, fit_capacity, measure_rank
 from .layers import StreamedLayers, declared
 from .manager import StreamingManager
@@ -54,9 +54,11 @@ class VllmWorker(Worker):
         self.settings = Settings.parse(vllm_config.additional_config.get(KEY, {}))
         check_config(vllm_config)
         vllm_config.cache_config.enable_extensible_kv_cache = False
-        self.passes: WorkerPasses | None = (
-            None  # also None on a pipeline stage with no layer of ours
-        )
+        graphs = vllm_config.compilation_config
+        if graphs.cudagraph_mode.has_piecewise_cudagraphs() and not is_capturable(vllm_config):
+            # For a model that it does not compile, such as Qwen3.5, vLLM would drop every graph.
+            graphs.cudagraph_mode = CUDAGraphMode.PIECEWISE
+        self.passes: WorkerPasses | None = None  # also on a pipeline stage with no layer of ours
         self._serving = False
         self._dump = ExitStack()
         super().__init__(vllm_config, *args, **kwargs)
@@ -79,6 +81,8 @@ class VllmWorker(Worker):
             def load_unstreamed(target: torch.nn.Module) -> None:
                 del backends[kind], drafter.load_model
                 load_draft(target)
+                # vLLM's key for compiled graphs leaves out the worker, and would be stock vLLM's.
+                backends[kind] = AttentionBackendEnum[name]
 
             drafter.load_model = load_unstreamed
         super().load_model(**kwargs)
@@ -144,6 +148,8 @@ class VllmWorker(Worker):
     def compile_or_warm_up_model(self) -> Any:
         """Until this ends, vLLM's requests are made up, and our layers ignore them."""
         times = super().compile_or_warm_up_model()
+        if self.passes:
+            self.passes.close()  # the last capture's
         if self.passes and self.settings.dump_kv_select:
             self._dump.enter_context(
                 dump_kv_select(self.passes.cache, self.settings.dump_kv_select)
@@ -203,7 +209,7 @@ class VllmWorker(Worker):
             # After a preemption, the answer so far is read again as part of the prompt.
             length = max(new.prompt_len, len(new.prefill_token_ids or ()))
             blocks = new.block_ids[self._block_table]
-            sequences.start(new.req_id, blocks, new.num_computed_tokens, length)
+            sequences.start(new.req_id, blocks, new.num_computed_tokens, length, _scored(new))
 
     def _fit(self, layers: list[KVCacheLayerConfig], others: list[KVCacheLayerConfig]) -> None:
         model, cache = self.model_config, self.cache_config
@@ -265,6 +271,14 @@ class VllmWorker(Worker):
                 capacity.rows,
                 max(rank.row for rank in ranks) / 2**30,
             )
+
+
+def _scored(request: NewRequestData) -> range:
+    """The positions in a prompt whose logits vLLM will read, beside the last."""
+    asked = request.sampling_params
+    if asked.prompt_logprobs is None and asked.prompt_logprob_token_ids is None:
+        return range(0)
+    return range(asked.prompt_logprob_start or 0, request.prompt_len)
 
 
 def _from_all_ranks(value: _T) -> list[_T]:

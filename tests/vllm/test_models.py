@@ -50,6 +50,7 @@ def test_a_draft_model_keeps_its_own_cache():
     drafts = {"method": "draft_model", "model": checkpoint("qwen2"), "num_speculative_tokens": 2}
     with engine(speculative_config=drafts, block_size=64) as llm:
         assert len(worker(llm).layers.modules) == 2
+        assert "StreamingBackend" in str(llm.llm_engine.vllm_config.compile_factors())
         prompt = text(70)
         outputs = generate(llm, [prompt], greedy(3)) + generate(llm, [prompt], greedy(1))
         assert outputs[1].num_cached_tokens == 64

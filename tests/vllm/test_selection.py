@@ -25,6 +25,19 @@ def test_the_pools_size_and_policy_change_no_bit():
     assert all(result == results[0] for result in results) and len(misses) > 1
 
 
+def test_no_later_token_sways_a_prompts_logprobs():
+    prompts = [text(760), text(700) + text(60, seed=1)]  # they part within a chunk, past the budget
+    with engine(ours=SPARSE) as llm:
+        for first in (0, 600):
+            params = greedy(1, prompt_logprobs=0, prompt_logprob_start=first)
+            outputs = [generate(llm, [prompt], params)[0] for prompt in prompts]
+            one, other = (
+                [output.prompt_logprobs[at][prompts[0][at]].logprob for at in range(first + 1, 700)]
+                for output in outputs
+            )
+            assert one == pytest.approx(other, abs=1e-5)
+
+
 @pytest.mark.parametrize("format", ["int8", "fp16", "bf16", "fp8", "q4", "k8v4"])
 def test_each_format_selects_as_it_does_in_transformers(format):
     options, prompt, model = SPARSE | {"format": format}, text(700), build("llama")
