@@ -6,7 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _IN_COMMAND = "KVSTREAM_COMMAND"  # in the environment, so that a command's workers inherit it
-_UNLIKE_FLAGS = {"format": "--kv", "selector": "--kv-select", "rows": "--parallel"}
+_UNLIKE_FLAGS = {
+    "format": "--kv",
+    "selector": "--kv-select",
+    "rows": "--parallel",
+    "chunk": "--prefill-chunk",
+}
 _CACHE_OPTIONS = {
     *("resident", "evict", "half_life", "budget", "threshold"),
     *("prefill", "stickiness", "page", "backend"),

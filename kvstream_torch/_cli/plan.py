@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from .._base.options import Options
 from .flags.common import cache_options
-from .output import mib, print_json, print_table
+from .output import gib, mib, print_json, print_table
 
 if TYPE_CHECKING:
     from .._measure.plan import MemoryPlan
@@ -18,11 +18,9 @@ def run(args: argparse.Namespace) -> None:
 
     from .._measure.plan import plan
     from .models import Checkpoint
-    from .verdict import verdict
 
     checkpoint = Checkpoint(args.model, args.device, args.dtype)
     checkpoint.check_options(options)
-    kept = {"reuse_ram": args.reuse_ram, "reuse_device": args.reuse_device}
     result = plan(
         checkpoint.outline,
         args.context,
@@ -33,45 +31,46 @@ def run(args: argparse.Namespace) -> None:
         dtype=args.dtype,
         device=checkpoint.device,
         prefill_chunk=args.prefill_chunk,
-        **{name: size for name, size in kept.items() if size is not None},
-        **asdict(options),
+        reuse_ram=args.reuse_ram,
+        reuse_device=args.reuse_device,
+        bits=args.bits,
+        **cache_options(args),
     )
-    refusal = _refusal(checkpoint, options, args)
+    refusal = _refusal(checkpoint, options, result.context, args)
     if args.json:
         print_json(asdict(result) | {"refusal": refusal})
         return
-    parallel = f", {args.parallel:,} requests at once" if args.parallel > args.batch else ""
-    print(f"{args.model} in {result.dtype}, {args.batch:,} x {args.context:,} tokens{parallel}\n")
+    print(f"{args.model} in {result.dtype}, {args.batch:,} x {result.context:,} tokens\n")
     _print_memory(result)
-    print(f"\n{verdict(result, refusal)}")
-    if parallel and result.fits:
-        print(f"The requests can hold {result.capacity:,} tokens between them.")
-    elif parallel and result.most_parallel:
-        print(f"With the settings as given, there is room for --parallel {result.most_parallel}.")
+    print()
+    if refusal:
+        print(f"The commands refuse this job as it stands: {refusal}.")
+    _print_verdict(result, "there is memory enough" if refusal else "it fits")
     for note in result.notes:
         print(f"Note: {note}.")
 
 
-def _refusal(checkpoint: "Checkpoint", options: Options, args: argparse.Namespace) -> str | None:
+def _refusal(
+    checkpoint: "Checkpoint", options: Options, context: int, args: argparse.Namespace
+) -> str | None:
     """What `generate` and `serve` would say to this job, apart from its memory."""
     absent_gpu = args.device_memory is not None and checkpoint.device.type == "cpu"
     if absent_gpu and options.backend == "cpu":
         return "backend 'cpu' cannot serve a GPU; leave out --kv-backend"
     try:
-        checkpoint.check_positions(args.context)
-        if not absent_gpu:
+        checkpoint.check_positions(context)
+        if not absent_gpu and not args.bits:
             checkpoint.check_machine(options)
     except ValueError as error:
         return str(error)
-    if args.context > checkpoint.context:
-        return f"it is longer than the model is trained for, so it needs --context {args.context}"
     return None
 
 
 def _print_memory(plan: "MemoryPlan") -> None:
     on_device = {
         "weights": plan.weights_bytes,
-        "prefill (estimated)": plan.prefill_bytes,
+        "copy of the weights": plan.weight_copy_bytes,
+        "working memory (estimated)": plan.prefill_bytes,
         "sliding and recurrent layers": plan.other_layers_bytes,
         "pools, sketch and window": plan.cache.device_bytes,
         "kept prompts (at most)": plan.kept_device_bytes,
@@ -83,6 +82,7 @@ def _print_memory(plan: "MemoryPlan") -> None:
         rows = [(name, None, size) for name, size in on_device.items() if size]
     rows += [
         ("store", None, plan.cache.host_bytes),
+        *([("checkpoints", None, plan.checkpoint_bytes)] if plan.checkpoint_bytes else []),
         ("total", plan.device_bytes, plan.ram_bytes),
         ("available", plan.device_limit, plan.ram_limit),
     ]
@@ -91,3 +91,21 @@ def _print_memory(plan: "MemoryPlan") -> None:
         ("MiB", *("GPU", "RAM")[first:]),
         ((name, *(None if n is None else mib(n) for n in sizes[first:])) for name, *sizes in rows),
     )
+
+
+def _print_verdict(plan: "MemoryPlan", success: str) -> None:
+    if plan.fits:
+        print(f"{success.capitalize()}. The server would start with\n{plan.summary}")
+    else:
+        print(f"It does not fit: {plan.summary}.")
+    if plan.longest_context:
+        trained = plan.trained_context or plan.longest_context
+        limit = f", and the model is trained for {trained:,}" * (trained < plan.longest_context)
+        print(f"The memory holds a context of up to {plan.longest_context:,} tokens{limit}.")
+    if small := plan.four_bit:
+        room = f" and leave room for {small.longest_context:,} tokens"
+        outcome = room if small.weights_fit else ", which is still too much"
+        print(f"A 4-bit checkpoint would take {gib(small.weights_bytes)} GiB{outcome}.")
+    if plan.flags:
+        effect = "changes the output a little" if plan.changes_output else "changes no output"
+        print(f"Add this, which {effect}, and {success}:\n{plan.flags}")

@@ -1,21 +1,22 @@
 """The memory that this process really holds, as Linux and the GPU's allocator count it."""
 
 import ctypes
-import re
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
+from .._base.ram import process_bytes
+
 
 def rss() -> int:
     with suppress(AttributeError):  # only glibc has it, and holds on to freed memory without it
         ctypes.CDLL(None).malloc_trim(0)
-    return _status("VmRSS")
+    return process_bytes("VmRSS")
 
 
 def peak_rss() -> int:
-    return _status("VmHWM")
+    return process_bytes("VmHWM")
 
 
 def reset_peak_rss() -> int:
@@ -46,7 +47,3 @@ class Peak:
         if self._device.type != "cuda":
             return None
         return torch.cuda.max_memory_allocated(self._device) - self._device_before
-
-
-def _status(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])

@@ -1,194 +1,182 @@
-"""Will it fit? The memory that a job needs, and the settings with which it would."""
+"""Will it fit? The sizes that would be chosen for a job, and the memory that it then needs."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
 
-from .._base.options import REUSE_DEVICE, Options, parse_bytes, parse_size
-from .._base.ram import available_ram
-from .._hf.feeding import default_chunk
+from .._base.advice import flag, setting, shown_bytes
+from .._base.options import Options, parse_bytes, parse_size
+from .._memory.choose import grown, least_job
+from .._memory.cost import USABLE, Job, Machine
+from .._memory.growth import NO_LIMIT
+from .._memory.recurrent import fusing_package
+from .._memory.remedy import LOSSLESS, lacking, longest_context, most_rows, remedy, with_four_bits
+from .._memory.shapes import Shapes, outline
+from .._memory.weights import Weights
 from .hardware import choose_device, choose_dtype
-from .plan_model import Shapes, outline
-from .plan_recurrent import fusing_package
-from .plan_workload import (
-    CacheBytes,
-    Machine,
-    Workload,
-    capacity,
-    longest_context,
-    most_rows,
-    remedy,
-)
 
-_USABLE_PERCENT = 95  # of a GPU; the driver and the allocator's gaps take the rest
-_SMALL_BITS = 4
-_KEPT_MARGIN = 1.05  # for windows, tables and pinned chunks that are not full
-_FLAGS = {
-    "resident": "--kv-resident",
-    "reuse_device": "--reuse-device",
-    "prefill_chunk": "--prefill-chunk",
-    "dtype": "--dtype",
-    "format": "--kv",
-}
+_ARGUMENTS = {"chunk": "prefill_chunk", "rows": "parallel"}  # where `plan` names a size otherwise
+
+
+@dataclass(frozen=True)
+class CacheBytes:
+    host_bytes: int
+    device_bytes: int
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    fits: bool  # in memory, with the settings as they were given
+    fits: bool  # with the settings that were given, and the others chosen
+    summary: str  # what was chosen, or what is lacking
     changes: dict[str, Any] | None  # the arguments with which it fits; None when none do
     flags: str | None  # the same, for the commands
     changes_output: bool  # whether those changes do
-    longest_context: int  # that fits with the settings as they were given
+    context: int
+    most_parallel: int  # requests that can run at once, up to those that were asked for
+    capacity: int  # the most tokens that they can hold between them
+    prefill_chunk: int
+    resident: int
+    reuse_ram: int
+    reuse_device: int
+    dtype: str
+    longest_context: int  # that fits with the settings that were given
     trained_context: int | None  # what the model is made for, where its config says
-    most_parallel: int  # of the requests that were asked for, how many can run at once
-    capacity: int  # the most tokens that those asked for can hold between them
     weights_bytes: int
     weights_fit: bool  # by themselves
-    prefill_bytes: int  # an estimate of the peak
+    weight_copy_bytes: int  # that the commands make on a CPU, to decode faster
+    prefill_bytes: int  # an estimate of the peak of one chunk and one decoding pass
     cache: CacheBytes  # the streamed layers, as `stats()` would report them
     other_layers_bytes: int  # sliding windows and recurrent states, on the device
-    kept_device_bytes: int  # the most that prompts which are kept for reuse hold on a GPU
+    checkpoint_bytes: int  # copies of those in RAM, from which a kept prompt resumes
+    kept_device_bytes: int  # the most that kept prompts hold on a GPU
     device_bytes: int  # the total on the GPU; 0 without one
     ram_bytes: int  # the total in RAM
     device_limit: int | None  # the usable part of the GPU; None without one
     ram_limit: int | None  # None where the system does not say
-    dtype: str
-    prefill_chunk: int
     notes: list[str]
     four_bit: "MemoryPlan | None"  # for a 4-bit checkpoint, where the weights are the obstacle
 
 
 def plan(
     model_or_config: Any,
-    context: int | str,
+    context: int | str | None = None,
     batch: int | str = 1,
     device_memory: int | str | None = None,
     ram: int | str | None = None,
     *,
-    parallel: int | str = 1,
-    reuse_ram: int | str = "4g",
-    reuse_device: int | str = REUSE_DEVICE,
+    parallel: int | str | None = None,
+    reuse_ram: int | str | None = None,
+    reuse_device: int | str | None = None,
     dtype: str | torch.dtype | None = None,
     device: str | torch.device | None = None,
     prefill_chunk: int | str | None = None,
+    bits: int | str | None = None,
     **options: Any,
 ) -> MemoryPlan:
     """The memory that `batch` sequences of `context` tokens need under the cache's `options`.
 
-    `device_memory` plans for a GPU of that size, such as "24g". Without it, the plan is for the
-    memory that is free on `device`: the model's own, or for a config a GPU if there is one. `ram`
-    defaults to what is free here. `dtype` defaults to the model's or the config's, or else to the
-    one that the commands would pick. `prefill_chunk` is the tokens that are read at once.
-
-    `parallel` is how many requests a server runs at once. Each has its own pools, and they share
-    the memory for tokens. `reuse_ram` and `reuse_device` are those of `enable`; with
-    `reuse_ram=0` no prompt is kept. Nothing is loaded or allocated.
+    Sizes that are None are chosen, as `kvstream serve` chooses them. `device_memory` plans for a
+    GPU of that size, such as "24g". Without it, the plan is for the memory that is free on
+    `device`: the model's own, or for a config a GPU if there is one. `ram` defaults to what is free
+    here. `dtype` defaults to the model's or the config's, or else to the one that the commands
+    would pick. `bits` plans for a checkpoint with so many bits to a weight. Nothing is loaded.
     """
-    context, batch = parse_size("context", context), parse_size("batch", batch)
-    rows, parsed = max(parse_size("parallel", parallel), batch), Options.parse(**options)
-    kept = parse_bytes("reuse_ram", reuse_ram), parse_bytes("reuse_device", reuse_device)
     is_config = isinstance(model_or_config, PreTrainedConfig)
     if not is_config and not hasattr(model_or_config, "config"):
         raise ValueError(
             f"plan takes a transformers model or config, not {type(model_or_config).__name__}; "
             "for a name, pass AutoConfig.from_pretrained(name)"
         )
-    shapes = Shapes(outline(model_or_config) if is_config else model_or_config)
-    place = choose_device(str(device or (shapes.model.device if shapes.loaded else "auto")))
-    machine = _machine(shapes, place, device_memory, ram)
+    model = outline(model_or_config) if is_config else model_or_config
+    own = Weights(model)
+    place = choose_device(str(device or (model.device if own.loaded else "auto")))
+    elsewhere = device_memory is not None and place.type == "cpu"
     named = str(dtype or model_or_config.dtype or "auto").removeprefix("torch.")
-    if named.strip().lower() == "auto" and machine.gpu and place.type == "cpu":
+    if elsewhere and named.strip().lower() == "auto":
         named = "bfloat16"  # the GPU is not here to be asked
-    if prefill_chunk is None:
-        prefill_chunk = default_chunk(torch.device("cuda" if machine.gpu else "cpu"))
-    chunk = parse_size("prefill_chunk", prefill_chunk)
-    chosen = choose_dtype(named, place)
-    return _planned(Workload(shapes, machine, context, batch, rows, chosen, chunk, parsed, *kept))
+    is_there = own.loaded and model.device.type == place.type
+    machine = Machine.here(model, place, own.bytes(model.dtype) if is_there else 0)
+    if device_memory is not None:
+        machine = machine._replace(device=int(USABLE * parse_bytes("device_memory", device_memory)))
+    if ram is not None:
+        machine = machine._replace(ram=parse_bytes("ram", ram))
+    weights = Weights(model, None if bits is None else parse_size("bits", bits, most=8), elsewhere)
+    sizes = {"context": context, "batch": batch, "rows": parallel, "chunk": prefill_chunk}
+    sizes |= {"resident": options.pop("resident", None)}
+    sizes |= {"reuse_ram": reuse_ram, "reuse_device": reuse_device}
+    settings = choose_dtype(named, place), Options.parse(**options), not weights.loaded
+    return _planned(least_job(Shapes(model), weights, machine, *settings, **sizes))
 
 
-def _planned(job: Workload) -> MemoryPlan:
-    changes = None
-    if fitting := remedy(job):
-        changes = {name: v for name, v in fitting.settings.items() if v != job.settings[name]}
+def _planned(least: Job) -> MemoryPlan:
+    changes, job = remedy(least), grown(least) if least.fits else least
+    sizes, alone = job.sizes, job.changed(spare=0)
+    cost, (device_bytes, ram_bytes) = alone.cost, alone.totals
+    small = with_four_bits(least) if changes is None else None
+    helps = small and (not job.weights_fit or remedy(small) is not None)
     return MemoryPlan(
         fits=job.fits,
-        changes=changes,
-        flags=None if changes is None else " ".join(f"{_FLAGS[k]} {v}" for k, v in changes.items()),
-        changes_output=bool((changes or {}).keys() - {"resident", "reuse_device"}),
-        longest_context=longest_context(job),
+        summary=job.summary if job.fits else lacking(job),
+        changes=changes and {_ARGUMENTS.get(name, name): v for name, v in changes.items()},
+        flags=None if changes is None else " ".join(f"{flag(k)} {v}" for k, v in changes.items()),
+        changes_output=bool((changes or {}).keys() - LOSSLESS),
+        context=sizes.context,
+        most_parallel=most_rows(alone),
+        capacity=sizes.capacity if job.fits else 0,
+        prefill_chunk=sizes.chunk,
+        resident=sizes.resident,
+        reuse_ram=sizes.reuse_ram if sizes.reuse_ram < NO_LIMIT else 0,
+        reuse_device=sizes.reuse_device,
+        dtype=str(job.dtype).removeprefix("torch."),
+        longest_context=longest_context(least),
         trained_context=job.shapes.trained_context,
-        most_parallel=most_rows(job),
-        capacity=capacity(job),
-        weights_bytes=job.weights_bytes,
+        weights_bytes=cost.weights,
         weights_fit=job.weights_fit,
-        prefill_bytes=job.prefill_bytes,
-        cache=job.cache,
-        other_layers_bytes=job.other_layers_bytes,
-        kept_device_bytes=job.kept_device_bytes,
-        device_bytes=job.totals[0],
-        ram_bytes=job.totals[1],
+        weight_copy_bytes=cost.weight_copy,
+        prefill_bytes=cost.prefill + cost.decoding,
+        cache=CacheBytes(cost.pages + cost.slack, cost.pools + cost.sketches),
+        other_layers_bytes=cost.other_layers,
+        checkpoint_bytes=cost.checkpoints,
+        kept_device_bytes=cost.kept_sketches,
+        device_bytes=device_bytes,
+        ram_bytes=ram_bytes,
         device_limit=job.machine.device,
-        ram_limit=job.machine.ram,
-        dtype=job.settings["dtype"],
-        prefill_chunk=job.chunk,
-        notes=_notes(fitting or job),
-        four_bit=None if fitting else _with_four_bits(job),
+        ram_limit=int(job.machine.ram) if math.isfinite(job.machine.ram) else None,
+        notes=_notes(job),
+        four_bit=_planned(small) if small and helps else None,
     )
 
 
-def _with_four_bits(job: Workload) -> MemoryPlan | None:
-    """Nothing, unless the weights do not fit, or smaller ones would let the job fit."""
-    small = replace(job, bits=_SMALL_BITS)
-    if small.weights_bytes >= job.weights_bytes:
-        return None
-    result = _planned(small)
-    return result if result.changes is not None or not job.weights_fit else None
-
-
-def _machine(shapes: Shapes, place: torch.device, device_memory: object, ram: object) -> Machine:
-    """The weights of a loaded model are counted as needed, so their memory counts as free."""
-    held = shapes.weights(shapes.model.dtype) if shapes.loaded else 0
-    held_here = held if shapes.model.device.type == place.type else 0
-    device = None
-    if device_memory is not None:
-        device = parse_bytes("device_memory", device_memory) * _USABLE_PERCENT // 100
-    elif place.type == "cuda":
-        cached = torch.cuda.memory_reserved(place) - torch.cuda.memory_allocated(place)
-        device = (torch.cuda.mem_get_info(place)[0] + cached + held_here) * _USABLE_PERCENT // 100
-    if ram is not None:
-        return Machine(device, parse_bytes("ram", ram))
-    free = available_ram() + (held if shapes.model.device.type == "cpu" else 0)
-    return Machine(device, int(free) if math.isfinite(free) else None)
-
-
-def _notes(job: Workload) -> list[str]:
-    shapes, notes = job.shapes, []
-    if shapes.positions and job.context > shapes.positions:
+def _notes(job: Job) -> list[str]:
+    shapes, weights, sizes, notes = job.shapes, job.weights, job.sizes, []
+    if shapes.positions and sizes.context > shapes.positions:
         notes.append(f"the model has only {shapes.positions:,} positions, and cannot run past them")
-    elif shapes.trained_context and job.context > shapes.trained_context:
+    elif shapes.trained_context and sizes.context > shapes.trained_context:
         notes.append(
             f"the model is trained for {shapes.trained_context:,} tokens, and may answer poorly "
-            "past them; the commands go further only when they are given --context"
+            "past them"
         )
     if not shapes.streams:
         notes.append("no layer of this model is streamed, so the cache's options change nothing")
-    elif job.options.resident < min(job.options.limit or job.context, job.context):
+    elif sizes.resident < min(job.options.limit or sizes.context, sizes.context):
         notes.append("the pool is smaller than what a query attends to, so every step re-reads RAM")
-    if bits := job.bits or shapes.quantised_bits:
+    if weights.expanded:
         notes.append(
-            f"the weights are counted at {bits} bits; they take more if loading expands them"
+            f"transformers has no kernel for {weights.method} here, and expands the weights"
         )
-    if (scratch := shapes.mixer_scratch(job.dtype, job.machine.gpu)) is None:
+    elif weights.bits and not weights.loaded:
+        notes.append(f"the weights are counted at {weights.bits} bits, and half a bit for scales")
+    if (scratch := shapes.mixer_scratch(job.dtype, job.gpu)) is None:
         notes.append("the scratch of the recurrent layers could not be measured, and is left out")
-    elif job.machine.gpu and scratch.later_block_bytes:
+    elif job.gpu and scratch.later_block_bytes:
         package = fusing_package(shapes.mixers[0])
         notes.append(f"the prefill is counted without {package}, whose kernels take less memory")
-    if 0 < job.reuse_ram < job.kept_prompt_bytes:
+    if 0 < sizes.reuse_ram < job.kept_prompt_bytes:
         notes.append(
-            "to keep a prompt of this length in RAM for its next question, raise --reuse-ram to "
-            f"{math.ceil(_KEPT_MARGIN * job.kept_prompt_bytes / 2**30)}g"
+            f"a prompt of this length takes {shown_bytes(job.kept_prompt_bytes)} to keep for its "
+            f"next question, which is more than {setting('reuse_ram')}"
         )
     return notes

@@ -1,0 +1,133 @@
+"""Choosing the sizes that the user did not give, from the memory at hand."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._base.options import MAX_SIZE, Options, parse_bytes, parse_size
+from ..kernels.layout import GROUP, round_up
+from .cost import Job, Machine, Sizes
+from .growth import NO_LIMIT, RAM_SHARE, doublings, largest, pool_sizes
+from .remedy import shortfall
+from .shapes import Shapes
+from .weights import Weights
+
+_LEAST_CONTEXT = 256
+_LEAST_CHUNK = 512
+_CPU_CHUNK, _GPU_CHUNK = 1024, 8192  # a CPU gains nothing from more, and a GPU idles on fewer
+_MOST_ROWS = 8
+# Each chunk crosses the bus and unpacks quantised weights anew, so a few rows and a fair chunk both
+# come before more of either.
+_FEW_ROWS, _FAIR_CHUNK = 4, 2048
+_REUSE_DEVICE = doublings(2**24, 2**29)  # never 0, which would move even the newest prompt's sketch
+_LEAST_REUSE_RAM = 2**32
+_IN_BYTES = ("ram", "reuse_ram", "reuse_device")
+
+
+def choose(
+    model: Any,
+    options: Options,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    copies_weights: bool = False,
+    **sizes: int | str | None,
+) -> Job:
+    """The job on this machine, with every size filled in. Raises MemoryError if none fits.
+
+    `sizes` are context, rows, chunk, resident, ram, reuse_ram and reuse_device; those that are None
+    or missing are chosen. A model on the meta device needs the `dtype` and `device` that it will
+    have. `copies_weights` says that the caller would still speed up its linear layers.
+    """
+    weights, dtype = Weights(model), dtype or model.dtype
+    held = weights.bytes(dtype) if weights.loaded else 0
+    machine = Machine.here(model, device or model.device, held)
+    job = least_job(Shapes(model), weights, machine, dtype, options, copies_weights, **sizes)
+    if not job.fits:
+        raise MemoryError(shortfall(job))
+    return grown(job)
+
+
+def least_job(
+    shapes: Shapes,
+    weights: Weights,
+    machine: Machine,
+    dtype: torch.dtype,
+    options: Options,
+    copies_weights: bool,
+    **sizes: int | str | None,
+) -> Job:
+    """With the given sizes, and the least of the others."""
+    given = {
+        name: (parse_bytes if name in _IN_BYTES else parse_size)(name, value)
+        for name, value in sizes.items()
+        if value is not None
+    }
+    if "resident" in given:
+        given["resident"] = round_up(given["resident"], options.page)
+    if "rows" in given:
+        given["rows"] = max(given["rows"], given.get("batch", 1))
+    copies = copies_weights and machine.device is None and dtype == torch.float32
+    fixed = frozenset(given) | (set() if copies else {"copies_weights"})
+    blank = Job(shapes, weights, machine, dtype, options, Sizes(*[0] * 7), fixed)
+    return shrunk(blank.changed(**given))
+
+
+def shrunk(job: Job) -> Job:
+    least = {
+        "context": min(_LEAST_CONTEXT, job.shapes.trained_context or MAX_SIZE),
+        "rows": job.sizes.batch,
+        "chunk": _LEAST_CHUNK,
+        "resident": pool_sizes(job.options)[0],
+        "ram": NO_LIMIT,
+        "reuse_ram": NO_LIMIT,
+        "reuse_device": _REUSE_DEVICE[0],
+        "spare": 0,
+        "copies_weights": False,
+    }
+    return job.changed(**{name: size for name, size in least.items() if name not in job.given})
+
+
+def grown(job: Job) -> Job:
+    """Raises the least job's sizes in turn, the most precious first, each as far as it fits."""
+    chunk = _GPU_CHUNK if job.gpu else _CPU_CHUNK
+    job = _raised(job, "context", range(1, (job.shapes.trained_context or MAX_SIZE) + 1))
+    job = _raised(job, "copies_weights", [True])
+    job = _raised(job, "rows", range(1, _FEW_ROWS + 1))
+    job = _raised(job, "chunk", doublings(_LEAST_CHUNK, min(_FAIR_CHUNK, chunk)))
+    if job.gpu:  # on a CPU, tokens would take the RAM that more rows need
+        job = _with_spare(job)
+    job = _raised(job, "rows", range(1, _MOST_ROWS + 1))
+    job = _raised(job, "chunk", doublings(_LEAST_CHUNK, chunk))
+    job = _with_spare(job)
+    job = _raised(job, "resident", pool_sizes(job.options))
+    job = _raised(job, "reuse_device", _REUSE_DEVICE)
+    return _with_ram_limits(job)
+
+
+def _with_ram_limits(job: Job) -> Job:
+    """Kept prompts get half of the limit, or more if the rows' own tokens need it."""
+    if "ram" not in job.given:
+        job = job.changed(ram=int(min(max(RAM_SHARE * job.ram_left, job.sequence_ram), NO_LIMIT)))
+    if "reuse_ram" in job.given:
+        return job
+    ram, own = job.sizes.ram, job.kept_prompt_bytes * job.sizes.capacity / job.sizes.context
+    half = ram // 2 if ram < NO_LIMIT else 0
+    return job.changed(reuse_ram=int(min(max(half, _LEAST_REUSE_RAM, own), ram)))
+
+
+def _with_spare(job: Job) -> Job:
+    """Room for the other rows' tokens too, as far as both the GPU and RAM hold them."""
+    sizes = job.sizes
+    most = (sizes.rows - sizes.batch) * sizes.context
+    return _raised(job, "spare", range(most % GROUP, most + 1, GROUP))
+
+
+def _raised(job: Job, name: str, values: Sequence[int]) -> Job:
+    def is_roomy(value: int) -> bool:
+        trial = job.changed(**{name: value})
+        return trial.fits and trial.sequence_ram <= RAM_SHARE * trial.ram_left
+
+    best = None if name in job.given else largest(values, is_roomy)
+    return job.changed(**{name: best}) if best and best > getattr(job.sizes, name) else job

@@ -1,0 +1,193 @@
+"""The cost function: the memory that a model takes on a machine, with given sizes."""
+
+import math
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from .._base.advice import shown_bytes
+from .._base.options import Options
+from .._base.ram import available_ram
+from .._hf.support import layer_devices
+from .._stream.store import GROWTH
+from ..kernels.layout import GROUP, MAX_QUERIES, round_up, sealed_groups
+from .shapes import Shapes
+from .streams import reading_bytes, stream_cost
+from .weights import Weights
+
+MOST_DRAFTED = 8  # tokens that a decoding row may add to its own
+USABLE = 0.95  # of a GPU; the driver and the allocator's gaps take the rest
+_CHECKPOINTS = 4  # of its other layers, that a sequence needs to be resumed. More are a bonus
+_KEPT_MARGIN = 1.05  # for a kept prompt's windows, tables and tokens
+_LOGIT_COPIES = 2  # in float32, beside the model's own
+
+
+class Machine(NamedTuple):
+    """Usable bytes, those that loaded weights already take among them."""
+
+    device: int | None  # None when the model runs in RAM
+    ram: float  # infinite where the system does not say
+
+    @classmethod
+    def here(cls, model: Any, device: torch.device, held: int) -> Self:
+        """`held` is the bytes of weights that are loaded. Layers on several GPUs use them all."""
+        if device.type != "cuda":
+            return cls(None, available_ram() + held)
+        gpus = {each for each in layer_devices(model).values() if each.type == "cuda"} or {device}
+        free = sum(map(_free_bytes, gpus))
+        # Weights that nearly fill a card have shown that they fit, and need no margin.
+        return cls(int(max(USABLE * (held + free), held + 0.8 * free)), available_ram())
+
+
+def _free_bytes(gpu: torch.device) -> int:
+    cached = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+    return torch.cuda.mem_get_info(gpu)[0] + cached
+
+
+@dataclass(frozen=True)
+class Sizes:
+    context: int  # tokens in the longest sequence
+    rows: int
+    chunk: int
+    resident: int
+    ram: int  # the limit on what running and kept sequences hold together
+    reuse_ram: int
+    reuse_device: int
+    batch: int = 1  # sequences of `context` tokens that must fit at once
+    spare: int = 0  # tokens that the rows can hold between them, beyond those
+    copies_weights: bool = False
+
+    @property
+    def capacity(self) -> int:
+        return self.batch * self.context + self.spare
+
+
+class Cost(NamedTuple):
+    """Bytes at the peak."""
+
+    # On the device, which for a CPU is RAM:
+    weights: int
+    weight_copy: int
+    prefill: int  # while one chunk is read
+    decoding: int  # on top of that, since CUDA graphs keep their memory
+    other_layers: int
+    pools: int  # with the rows' tables and windows
+    sketches: int  # of the running sequences
+    kept_sketches: int
+    # In RAM:
+    pages: int
+    checkpoints: int
+    slack: int  # in chunks and groups that are not yet full
+
+    @property
+    def on_device(self) -> int:
+        return sum(self) - self.in_ram
+
+    @property
+    def in_ram(self) -> int:
+        return self.pages + self.checkpoints + self.slack
+
+
+@dataclass(frozen=True)
+class Job:
+    shapes: Shapes
+    weights: Weights
+    machine: Machine
+    dtype: torch.dtype
+    options: Options  # with the `resident` of the sizes
+    sizes: Sizes
+    given: frozenset[str]  # the sizes that are not ours to choose
+    overrun: float = 1.0  # how many times its predicted working memory a warm-up has taken
+
+    def changed(self, **changes: Any) -> Self:
+        """Takes sizes, `format`, and this class's own fields."""
+        named = {
+            each.name: changes.pop(each.name) for each in fields(Sizes) if each.name in changes
+        }
+        sizes, format = replace(self.sizes, **named), changes.pop("format", self.options.format)
+        options = replace(self.options, resident=sizes.resident, format=format)
+        return replace(self, sizes=sizes, options=options, **changes)
+
+    @property
+    def gpu(self) -> bool:
+        return self.machine.device is not None
+
+    @cached_property
+    def cost(self) -> Cost:
+        shapes, sizes, options, dtype = self.shapes, self.sizes, self.options, self.dtype
+        gpu = self.gpu
+        context, rows, width = sizes.context, sizes.rows, 1 + MOST_DRAFTED
+        room, chunk = round_up(context, GROWTH), min(sizes.chunk, context)
+        streams = stream_cost(shapes.streams, options, dtype, room, width, pinned=gpu)
+        groups = sizes.batch * sealed_groups(room) + sizes.spare // GROUP
+        state = shapes.other_layers(context, dtype)
+        each_layer = (reading_bytes(s, options, dtype, chunk, context) for s in {*shapes.streams})
+        prefill = shapes.activations(chunk, context, dtype, gpu, max(each_layer, default=0))
+        logits = width * shapes.config.vocab_size * (dtype.itemsize + 4 * _LOGIT_COPIES)
+        step = shapes.activations(width, context, dtype, gpu, streams.step)
+        kept = -(-sizes.capacity // context) if sizes.reuse_ram else 0
+        return Cost(
+            weights=self.weights.bytes(dtype),
+            weight_copy=self.weights.copied_bytes if sizes.copies_weights else 0,
+            prefill=int(self.overrun * (prefill + state + self.weights.unpacking_bytes(dtype))),
+            decoding=int(self.overrun * rows * (step + logits)),
+            other_layers=rows * shapes.other_layers(context, dtype, margin=MAX_QUERIES),
+            pools=rows * streams.row,
+            sketches=groups * streams.group_device,
+            kept_sketches=min(sizes.reuse_device, sizes.reuse_ram) if gpu else 0,
+            pages=groups * streams.group_ram,
+            checkpoints=kept * _CHECKPOINTS * state,
+            slack=streams.slack_ram,
+        )
+
+    @property
+    def totals(self) -> tuple[int, int]:
+        """On the GPU, and in RAM."""
+        cost = self.cost
+        return (cost.on_device, cost.in_ram) if self.gpu else (0, cost.on_device + cost.in_ram)
+
+    @property
+    def sequence_ram(self) -> int:
+        """The part of that RAM which counts against `sizes.ram`."""
+        return self.cost.in_ram + (0 if self.gpu else self.cost.sketches)
+
+    @property
+    def kept_prompt_bytes(self) -> int:
+        """What one sequence of the whole context counts against `sizes.reuse_ram`."""
+        one = self.changed(batch=1, spare=0).cost
+        return int(_KEPT_MARGIN * (one.pages + one.checkpoints + one.sketches))
+
+    @property
+    def ram_left(self) -> float:
+        """What the machine has for sequences."""
+        return self.machine.ram - self.totals[1] + self.sequence_ram
+
+    @property
+    def fits(self) -> bool:
+        on_device = self.totals[0] <= (self.machine.device or 0)
+        return on_device and self.sequence_ram <= min(self.ram_left, self.sizes.ram)
+
+    @property
+    def weights_fit(self) -> bool:
+        limit = self.machine.ram if self.machine.device is None else self.machine.device
+        return self.cost.weights <= limit
+
+    @property
+    def summary(self) -> str:
+        """What was chosen and what it holds, in one line."""
+        sizes = self.sizes
+        held = f"{sizes.context:,} tokens in a request"
+        if sizes.rows > 1:
+            held += f", {sizes.rows} requests at once with {sizes.capacity:,} between them"
+        parts = [held, f"chunks of {sizes.chunk:,}, pools of {sizes.resident:,}"]
+        if math.isfinite(self.machine.ram) or "ram" in self.given:
+            kept = f", {shown_bytes(sizes.reuse_ram)} of it for kept prompts"
+            parts.append(f"up to {shown_bytes(sizes.ram)} of RAM{kept if sizes.reuse_ram else ''}")
+        if self.gpu:
+            kept = f", {shown_bytes(self.cost.kept_sketches)} of it for them"
+            parts.append(
+                f"{shown_bytes(self.totals[0])} of the GPU{kept if sizes.reuse_ram else ''}"
+            )
+        return f"memory: {'; '.join(parts)}"

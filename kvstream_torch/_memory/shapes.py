@@ -1,0 +1,153 @@
+"""What a model needs beside its weights and streams, from its shapes: states and activations."""
+
+import sys
+from copy import deepcopy
+from typing import Any
+
+import torch
+import transformers
+from transformers.cache_utils import CacheLayerMixin
+
+from .._hf.support import (
+    head_shape,
+    is_indexed,
+    is_streamed,
+    latent_modules,
+    latent_shape,
+    stock_layers,
+    text_config,
+)
+from .._stream.warm_up import AttentionShape
+from . import recurrent
+from .positions import most_positions, trained_context
+
+_FLOAT32 = 4
+_MLP_WIDTHS = ("intermediate_size", "shared_intermediate_size", "ffn_dim", "n_inner")
+
+
+def auto_class(config: Any) -> Any:
+    """The class of transformers that opens such a model."""
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    seeing = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if config.is_encoder_decoder or not (causal or seeing):
+        raise ValueError(f"{config.model_type} is not a decoder-only model; choose one that is")
+    return transformers.AutoModelForCausalLM if causal else transformers.AutoModelForImageTextToText
+
+
+def outline(config: Any) -> Any:
+    """The model on the meta device, where it has every shape and takes no memory."""
+    with torch.device("meta"):
+        return auto_class(config).from_config(deepcopy(config), trust_remote_code=False)
+
+
+class Shapes:
+    """What a model's sizes imply, in bytes. States and activations are for one sequence."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.config = model, text_config(model)
+        self.query_heads: int = getattr(self.config, "num_attention_heads", 1)  # Mamba has none
+        self.trained_context, self.positions = trained_context(model), most_positions(model)
+        self.streams: list[AttentionShape] = []  # one for each streamed layer
+        self._windows: list[tuple[int, int]] = []  # of other attention layers: tokens, values each
+        modules = list(model.get_decoder().modules())
+        latents = {index: latent_shape(part) for index, part in latent_modules(model).items()}
+        for index, layer in enumerate(stock_layers(model)):
+            if isinstance(layer, CacheLayerMixin):
+                heads, size = head_shape(self.config, index)
+                size, latent = latents.get(index, (size, 0))
+                if is_streamed(layer, self.config):
+                    own = [part for part in modules if getattr(part, "layer_idx", None) == index]
+                    shape = self._attention(layer, own, heads, size)
+                    self.streams.append(
+                        shape._replace(kv_heads=1, latent=latent) if latent else shape
+                    )
+                else:
+                    window = getattr(layer, "sliding_window", sys.maxsize) - 1
+                    self._windows.append((window, size if latent else 2 * heads * size))
+        self._indexers = sum(getattr(part, "indexer", None) is not None for part in modules)
+        self.mixers = recurrent.mixers(model)
+        self._recurrent = sum(map(recurrent.state_values, self.mixers))
+        self._scratch: dict[torch.dtype, recurrent.Scratch | None] = {}
+        self._convolved = sum(  # a convolution keeps as many inputs as it has weights
+            part.weight.numel()
+            for part in modules
+            if isinstance(part, torch.nn.Conv1d) and part.groups == part.in_channels
+        )
+
+    def _attention(self, layer: Any, modules: list[Any], heads: int, size: int) -> AttentionShape:
+        def setting(name: str) -> Any:
+            values = (getattr(part, name, None) for part in modules)
+            return next((value for value in values if value is not None), None)
+
+        members = setting("num_key_value_groups")  # it can differ between layers
+        return AttentionShape(
+            kv_heads=heads,
+            query_heads=members * heads if members else self.query_heads,
+            head_dim=size,
+            indexed=is_indexed(layer, self.config),
+            softcap=bool(setting("attn_logit_softcapping")),
+            sinks=getattr(setting("sinks"), "dtype", None),
+        )
+
+    def other_layers(self, context: int, dtype: torch.dtype, margin: int = 0) -> int:
+        """What the layers that are not streamed keep: windows with a `margin` of cells, recurrent
+        states and an indexer's keys."""
+        values = self._convolved
+        values += sum((min(n, context) + margin) * each for n, each in self._windows)
+        values += self._indexers * self._indexer_keys(context) * self._indexer("head_dim")
+        return values * dtype.itemsize + self._recurrent * _FLOAT32
+
+    def _indexer(self, *names: str) -> int:
+        """A setting of the model's own indexer, under either family's prefix, or 0."""
+        found = (getattr(self.config, p + n, None) for p in ("indexer_", "index_") for n in names)
+        return next(filter(None, found), 0) if self._indexers else 0
+
+    def _indexer_keys(self, context: int) -> int:
+        return -(-context // (self._indexer("compress_ratio", "kpool") or 1))
+
+    def activations(
+        self, chunk: int, context: int, dtype: torch.dtype, gpu: bool, reading: int = 0
+    ) -> int:
+        """An estimate of the peak while a chunk goes through, if the cache takes `reading` bytes to
+        attend. A layer's parts run in turn, so only the largest counts."""
+        hidden, size = self.config.hidden_size, dtype.itemsize
+        heads = max((s.query_heads * s.head_dim for s in self.streams), default=hidden)
+        # Each of these is for a token.
+        residual = 4 * hidden * size
+        norm = 3 * hidden * _FLOAT32
+        mlp = self._mlp_values() * size
+        # transformers' indexer scores each key for each of its heads, and keeps two copies.
+        scores = 2 * self._indexer("n_heads") * self._indexer_keys(context) * _FLOAT32
+        widest = max((min(n + chunk, context) for n, _ in self._windows), default=0)
+        mask = widest * (1 + size)
+        # A window is a view of itself and the last chunk, so every sliding layer keeps both.
+        kept = sum(each for _, each in self._windows) * size
+        scratch = self.mixer_scratch(dtype, gpu)
+        layer = max(
+            chunk * max(norm, mlp, 5 * heads * size + scores),
+            chunk * 3 * heads * size + reading,
+            scratch.bytes(chunk) if scratch else 0,
+        )
+        return int(chunk * (residual + mask + kept) + layer)
+
+    def mixer_scratch(self, dtype: torch.dtype, gpu: bool) -> recurrent.Scratch | None:
+        """What a recurrent layer takes while it reads a chunk. None if that cannot be measured."""
+        if not self.mixers or recurrent.is_fused(self.mixers[0], gpu):
+            return recurrent.Scratch()
+        if dtype not in self._scratch:
+            try:
+                mixer = recurrent.mixers(outline(self.model.config))[0]
+                scratch = recurrent.measure_scratch(mixer, self.config.hidden_size, dtype)
+            except (RuntimeError, TypeError, ValueError):  # it needs real values, or other inputs
+                scratch = None
+            self._scratch[dtype] = scratch
+        return self._scratch[dtype]
+
+    def _mlp_values(self) -> int:
+        """For a token. Each of its experts takes a copy of it, and gives one back."""
+        widths = [getattr(self.config, name, None) or 0 for name in _MLP_WIDTHS]
+        dense = max(max(width) if isinstance(width, list) else width for width in widths)
+        hidden: int = self.config.hidden_size
+        expert = getattr(self.config, "moe_intermediate_size", None) or dense
+        active = getattr(self.config, "num_experts_per_tok", None) or 0
+        return int(max(3 * (dense or 4 * hidden), active * (4 * expert + 2 * hidden)))
