@@ -13,9 +13,6 @@ def add_engine(parser: Any) -> None:
         default="transformers",
         help="what schedules requests and runs the model (default %(default)s)",
     )
-    group.add_argument(
-        "--ram", metavar="BYTES", help="the most that pages take (default: half of what is free)"
-    )
     group.add_argument("--dump-kv-select", metavar="PATH", help="write a trace for replay")
     group.add_argument(
         "vllm_flags", nargs="*", default=[], metavar="-- FLAG", help="any flags of vllm serve"
@@ -29,6 +26,6 @@ def uses_vllm(args: argparse.Namespace) -> bool:
         return True
     if args.vllm_flags:
         raise ValueError("flags after -- are vLLM's, and are taken only with --engine vllm")
-    if args.ram or args.dump_kv_select:
-        raise ValueError(f"{'--ram' if args.ram else '--dump-kv-select'} needs --engine vllm")
+    if args.dump_kv_select:
+        raise ValueError("--dump-kv-select needs --engine vllm")
     return False

@@ -7,13 +7,14 @@ from dataclasses import fields
 from os.path import expanduser
 from typing import Any
 
-from ..._base.options import REUSE_DEVICE, SEEDS, parse_bytes, parse_size
+from ..._base.options import SEEDS, parse_bytes, parse_size
 from ..._traces.synthetic import PATTERNS, Shape
 from ..output import note
 from .common import add_cache, add_encoding, add_model, add_number, add_plot, add_size
 from .engine import add_engine
 
 _REUSE_RAM = "4g"
+_PARALLEL = "answers that run at once (default 8, or as many as fit)"
 
 
 def generate(parser: Any) -> None:
@@ -28,6 +29,7 @@ def generate(parser: Any) -> None:
     add_number(parser, "--temperature", 0, (0, 100), "0 is greedy")
     parser.add_argument("--seed", type=seed, default=0, help="for sampling (default 0)")
     _add_chunk(parser)
+    _add_drafts(parser)
     _add_path(parser, "--dump-kv-select", "write a trace for replay")
     _add_path(parser, "--save-cache", "save the prefilled document")
     _add_path(parser, "--load-cache", "resume from a saved document")
@@ -60,10 +62,11 @@ def serve(parser: Any) -> None:
         metavar="NAME",
         help="another name for the model, listed before its own; may be repeated",
     )
-    add_size(parser, "--parallel", None, "answers that run at once (default 8, or as many as fit)")
+    add_size(parser, "--parallel", None, _PARALLEL)
     add_size(parser, "--max-queue", 64, "requests that may wait behind the running ones", least=0)
     add_size(parser, "--context", None, "the most tokens in a request (default: as many as fit)")
     _add_chunk(parser)
+    _add_drafts(parser)
     add_cache(parser)
     _add_reuse(parser)
     add_engine(parser)
@@ -72,19 +75,13 @@ def serve(parser: Any) -> None:
 
 def plan(parser: Any) -> None:
     add_model(parser)
-    parser.add_argument(
-        "--context",
-        type=_parsed(parse_size),
-        required=True,
-        metavar="N",
-        help="tokens in a sequence, prompt and answer together, such as 500k",
-    )
-    add_size(parser, "--batch", 1, "sequences at once")
-    add_size(parser, "--parallel", 1, "requests that a server runs at once, each with its pools")
+    add_size(parser, "--context", None, "tokens of prompt and answer (default: as many as fit)")
+    add_size(parser, "--batch", 1, "sequences of that length at once")
+    add_size(parser, "--parallel", None, _PARALLEL)
+    add_size(parser, "--bits", None, "plan for a checkpoint with so many bits to a weight", most=8)
     _add_bytes(parser, "--device-memory", "plan for a GPU of this size (default: this machine's)")
     _add_bytes(parser, "--ram", "plan for this much free RAM (default: this machine's)")
-    _add_bytes(parser, "--reuse-ram", f"RAM for finished prompts (default {_REUSE_RAM})")
-    _add_bytes(parser, "--reuse-device", f"GPU memory for them (default {REUSE_DEVICE})")
+    _add_kept(parser)
     _add_chunk(parser)
     add_cache(parser)
 
@@ -141,19 +138,34 @@ def reuse_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
+def given_sizes(args: argparse.Namespace) -> dict[str, Any]:
+    """As `choose` takes them: None where the flag was not given."""
+    sizes = {name: getattr(args, name) for name in ("context", "ram", "reuse_ram", "reuse_device")}
+    rows = getattr(args, "parallel", 1)
+    return sizes | {"rows": rows, "chunk": args.prefill_chunk, "resident": args.kv_resident}
+
+
 def _add_reuse(parser: Any) -> None:
     group = parser.add_argument_group("keeping what has been read")
-    _add_bytes(group, "--reuse-ram", f"RAM for finished prompts (default {_REUSE_RAM})")
-    _add_bytes(
-        group, "--reuse-device", f"how much of that may be on a GPU (default {REUSE_DEVICE})"
-    )
+    _add_bytes(group, "--ram", "RAM for running and kept prompts together (default: what is free)")
+    _add_kept(group)
     _add_path(group, "--reuse-dir", "a folder for them, which survives a restart")
     _add_bytes(group, "--reuse-disk", "that folder's size (default 32g)")
 
 
+def _add_kept(parser: Any) -> None:
+    _add_bytes(parser, "--reuse-ram", "RAM for finished prompts (default: from what is free)")
+    _add_bytes(parser, "--reuse-device", "how much of that may be on a GPU (default: up to 512m)")
+
+
 def _add_chunk(parser: Any) -> None:
-    text = "tokens prefilled at once (default 1024, and 8192 on a GPU)"
+    text = "tokens prefilled at once (default: up to 1024, and to 8192 on a GPU)"
     add_size(parser, "--prefill-chunk", None, text, least=32)
+
+
+def _add_drafts(parser: Any) -> None:
+    text = "write one token a pass, and guess none from the text so far"
+    parser.add_argument("--no-drafts", dest="drafts", action="store_false", help=text)
 
 
 def _add_bytes(parser: Any, flag: str, text: str) -> None:
