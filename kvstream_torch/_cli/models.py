@@ -18,11 +18,12 @@ from .._base.ram import check_ram
 from .._hf.cache import StreamingCache
 from .._measure.hardware import choose_device, choose_dtype
 from .._measure.plan import MemoryPlan, plan
-from .._measure.plan_model import Shapes, auto_class, outline
+from .._memory.choose import choose
+from .._memory.cost import Job
+from .._memory.shapes import Shapes, auto_class, outline
 from .._stream.backends import choose_backend
 from .compiling import compile_kernels
 from .output import note
-from .verdict import shortfall
 
 
 class Checkpoint:
@@ -103,6 +104,13 @@ class Checkpoint:
         settings |= {name: size for name, size in limits if name in ("reuse_ram", "reuse_device")}
         return plan(self.outline, tokens, parallel=rows, prefill_chunk=chunk, **settings)
 
+    def choose(self, options: Options, **sizes: Any) -> Job:
+        """Refuses now what the cache would refuse, and what the memory would not hold."""
+        self.check_options(options)
+        self.check_machine(options)
+        place: dict[str, Any] = {"dtype": self.dtype, "device": self.device}
+        return choose(self.outline, options, **place, copies_weights=True, **sizes)
+
     def check_fits(
         self,
         options: Options,
@@ -116,7 +124,7 @@ class Checkpoint:
         self.check_options(options)
         self.check_machine(options)
         if not (needs := self.plan(options, tokens, chunk, rows, reuse)).fits:
-            raise MemoryError(shortfall(needs))
+            raise MemoryError(needs.summary)
         if beside_dense and self.device.type == "cpu":
             check_ram(needs.ram_bytes + self.dense_bytes(tokens))
         return needs

@@ -6,8 +6,8 @@ import shutil
 import pytest
 import transformers
 
-from kvstream_torch._measure.plan_model import outline
-from kvstream_torch._measure.positions import most_positions, trained_context
+from kvstream_torch._memory.positions import most_positions, trained_context
+from kvstream_torch._memory.shapes import outline
 from tests.cli.running import error_of, json_of, kvstream
 from tests.cli.serving import serving
 from tests.hf.models import build, qwen_vl
