@@ -41,6 +41,7 @@ _HOMES = {
     "replay": "._traces.report",
     "vllm_args": "._vllm.arguments",
     # For vLLM's --worker-cls and --middleware. Importing them needs vLLM.
+    "VllmGuard": "._vllm.guard",
     "VllmMetrics": "._vllm.metrics",
     "VllmWorker": "._vllm",
 }

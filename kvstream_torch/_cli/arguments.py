@@ -3,7 +3,7 @@
 import argparse
 from typing import Any, NoReturn
 
-from .flags import measuring, running
+from .flags import measuring, replay, running
 from .output import note, one_line
 
 
@@ -23,7 +23,7 @@ def make_parser() -> argparse.ArgumentParser:
         ("generate", running.generate, "answer a prompt through the streaming cache"),
         ("serve", running.serve, "answer OpenAI-style requests over HTTP"),
         ("plan", running.plan, "say whether a job fits in memory, from the model's config"),
-        ("replay", running.replay, "compare eviction policies and pool sizes on a trace"),
+        ("replay", replay.replay, "compare eviction policies and pool sizes on a trace"),
         ("parity", measuring.parity, "check that streaming changes no bit on this machine"),
         ("bench", measuring.bench, "time the cache beside transformers' own"),
         ("eval", measuring.evaluate, "measure what settings lose against dense attention"),

@@ -28,7 +28,7 @@ def draw_sweep(sweep: dict[str, Any], path: str) -> None:
         for name, rates in sweep["miss_pct"].items():
             if "@" not in name:
                 style = {"color": "black", "linestyle": "--"} if name == "oracle" else {}
-                policies.plot(sizes, rates, marker=".", label=name, **style)
+                policies.plot(sizes, rates, marker=".", label=name.lstrip("_"), **style)
         tried = list(zip(*(r for name, r in sweep["miss_pct"].items() if "@" in name), strict=True))
         band = list(map(min, tried)), list(map(max, tried))
         policies.fill_between(sizes, *band, color="C2", alpha=0.15, label="lrfu, other half-lives")

@@ -4,39 +4,52 @@ import argparse
 from dataclasses import fields
 from typing import Any
 
-from .._traces.advice import smallest_pool, sweep
-from .._traces.policies import POLICIES
-from .._traces.report import Replay
+from .._traces.replayer import Replayer
+from .._traces.report import report
+from .._traces.sidecar import sidecar_path
 from .._traces.synthetic import Shape, synthetic_trace
-from .._traces.trace import read_trace
+from .._traces.trace import Trace, read_trace
 from . import plots
-from .output import print_json, print_table, progress, shown
+from .output import note, print_json, print_table, printable, progress, shown
+from .policy_files import loaded_policies
+from .study import example_study, replay_again
 
 
 def run(args: argparse.Namespace) -> None:
     plots.check(args.plot)
-    if args.synthetic:
-        shape = Shape(**{field.name: getattr(args, field.name) for field in fields(Shape)})
-        trace = synthetic_trace(args.synthetic, shape)
-    else:
-        trace = read_trace(args.trace, allow_truncated=args.allow_truncated)
-    decay = args.decay, args.decay_every, args.gain, args.top_frac
-    replay = Replay(trace, args.slots, args.bytes, args.page, *decay)
-    sweeping = args.sweep or args.plot
-    total = None if sweeping or args.target_hit is not None else replay.lookups * len(POLICIES)
-    with progress("replay", total, "lookup") as bar:
-        replay.progress = bar.update
-        result = replay.report()
-        if args.target_hit is not None:
-            result["target"] = smallest_pool(replay, args.target_hit)
-        if sweeping:
-            result["sweep"] = sweep(replay)
+    with loaded_policies(args.policy) as policies:
+        replayer = Replayer(
+            _trace(args),
+            policies,
+            resident=args.kv_resident,
+            slots=args.slots,
+            bytes_per_page=args.bytes,
+            page=args.page,
+            decay=args.decay,
+            decay_every=args.decay_every,
+            gain=args.gain,
+            top_frac=args.top_frac,
+        )
+        with progress("replay", None, "lookup") as bar:
+            replayer.progress = bar.update
+            result = report(replayer, bool(args.sweep or args.plot), args.target_hit)
+    if args.trace and not replayer.sidecar and args.page is None:
+        note(
+            f"note: there is no {sidecar_path(args.trace)}, so a page is taken to have "
+            f"{replayer.page} cells and {replayer.page_bytes:,} bytes; --page and --bytes set those"
+        )
+    verdict = result["verdict"]
+    if resident := verdict["clearer_resident"]:
+        verdict["command"] = replay_again(args, resident)
+    elif not verdict["clear"]:
+        verdict["command"] = example_study()
     if args.plot:
         plots.draw_sweep(result["sweep"], args.plot)
     if args.json:
         print_json(result)
         return
     _print_counts(result)
+    _print_verdict(verdict)
     if args.sweep:
         _print_sweep(result["sweep"])
     if target := result.get("target"):
@@ -47,11 +60,16 @@ def run(args: argparse.Namespace) -> None:
         )
 
 
+def _trace(args: argparse.Namespace) -> Trace:
+    if args.synthetic:
+        shape = Shape(**{field.name: getattr(args, field.name) for field in fields(Shape)})
+        return synthetic_trace(args.synthetic, shape)
+    return read_trace(args.trace, allow_truncated=args.allow_truncated)
+
+
 def _print_counts(result: dict[str, Any]) -> None:
-    print(
-        "{calls:,} calls, {lookups:,} lookups, {unique:,} distinct pages; ".format(**result), end=""
-    )
-    print(f"{result['slots']:,} slots in each pool\n")
+    totals = "{calls:,} calls, {lookups:,} lookups, {unique:,} distinct pages"
+    print(f"{totals}; {{resident:,}} resident cells in each pool\n".format(**result))
     print_table(
         ("policy", "misses", "hit %", "MiB read", "over compulsory"),
         (
@@ -69,10 +87,16 @@ def _print_counts(result: dict[str, Any]) -> None:
         print(f"\nOVERFLOW (too few resident cells): {overflows:,} lookups found no slot")
 
 
+def _print_verdict(verdict: dict[str, Any]) -> None:
+    print(f"\n{verdict['text']}")
+    if command := verdict.get("command"):
+        print(f"To see them differ, run:\n{printable(command)}")
+
+
 def _print_sweep(result: dict[str, Any]) -> None:
     print(
         f"\nMisses in % (compulsory {result['compulsory_pct']:.2f}); lrfu@N has a half-life of N\n"
     )
     columns = [[f"{rate:.2f}" for rate in rates] for rates in result["miss_pct"].values()]
-    rows = zip(result["slots"], result["resident"], *columns, strict=True)
-    print_table(("slots", "resident", *result["miss_pct"]), rows, labels=0)
+    rows = zip(result["resident"], *columns, strict=True)
+    print_table(("resident", *result["miss_pct"]), rows, labels=0)

@@ -55,7 +55,7 @@ def vllm_flags(args: argparse.Namespace) -> list[str]:
     if args.alias:
         flags += ["--served-model-name", *dict.fromkeys([*args.alias, args.model])]
     flags += ["--enable-prompt-tokens-details", "--middleware", "kvstream_torch.VllmMetrics"]
-    return [args.model, *flags, *theirs, "--middleware", "kvstream_torch._vllm.guard.VllmGuard"]
+    return [args.model, *flags, *theirs, "--middleware", "kvstream_torch.VllmGuard"]
 
 
 def _refuse_unused(args: argparse.Namespace) -> None:

@@ -1,5 +1,6 @@
 """Running a user's policy, a Python class, under the rules that the built-in ones keep."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,25 +13,24 @@ from .pools import Pools
 Factory = Callable[[int], Any]  # makes the policy of one pool, from its number of slots
 
 
-def check_custom(policies: object) -> None:
+def check_custom(policies: object) -> dict[str, Factory]:
     if not isinstance(policies, Mapping):
         raise ValueError("policies must map names to classes, such as {'fifo': Fifo}")
     for name, factory in policies.items():
-        if name in (*POLICIES, "compulsory"):
+        if name in (*POLICIES, "compulsory") or str(name).startswith("lrfu@"):
             raise ValueError(f"{name!r} is a built-in row of the report; rename your policy")
         if not callable(factory):
             raise ValueError(f"policy {name!r} must be a class, since each pool needs its own")
+    return dict(policies)
 
 
-def run_custom(pools: Pools, name: str, factory: Factory, slots: int) -> Array:
+def run_custom(
+    pools: Pools, name: str, factory: Factory, slots: int, progress: Callable[[int], object]
+) -> Array:
     """int64 [pools, 2]: misses and overflows."""
     counts = np.zeros((len(pools.unique), 2), np.int64)
     for pool, count in enumerate(counts):
-        policy = factory(slots)
-        if not all(callable(getattr(policy, method, None)) for method in ("observe", "evict")):
-            raise ValueError(
-                f"policy {name!r} needs observe(pages, weights) and evict(candidates, count)"
-            )
+        policy = _make(name, factory, slots)
         resident = np.empty(0, np.int32)  # the least recently used first
         for start in pools.starts[pools.call_bounds[pool] : pools.call_bounds[pool + 1]].tolist():
             pages, weights = pools.words[start + 2 :][: 2 * pools.words[start + 1]].reshape(2, -1)
@@ -42,7 +42,29 @@ def run_custom(pools: Pools, name: str, factory: Factory, slots: int) -> Array:
                 others = _survivors(name, others, policy.evict(others.copy(), excess), excess)
             resident = np.concatenate([others, np.delete(pages, missed[len(missed) - overflows :])])
             count += len(missed), overflows
+        progress(int(pools.page_bounds[pool + 1] - pools.page_bounds[pool]))
     return counts
+
+
+def _make(name: str, factory: Factory, slots: int) -> Any:
+    if _takes(factory, 1):
+        policy = factory(slots)
+        if all(_takes(getattr(policy, method, None), 2) for method in ("observe", "evict")):
+            return policy
+    raise ValueError(
+        f"policy {name!r} needs __init__(self, slots), observe(self, pages, weights) and "
+        "evict(self, candidates, count)"
+    )
+
+
+def _takes(function: Any, arguments: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(arguments))
+    except TypeError:
+        return False
+    except ValueError:  # compiled code may not say
+        pass
+    return True
 
 
 def _survivors(name: str, candidates: Array, victims: Any, count: int) -> Array:

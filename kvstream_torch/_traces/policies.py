@@ -41,7 +41,7 @@ class Rules(NamedTuple):
 
 
 def run_policy(
-    pools: Pools, policy: str, slots: int, rules: Rules, progress: Callable[[int], object] | None
+    pools: Pools, policy: str, slots: int, rules: Rules, progress: Callable[[int], object]
 ) -> Array:
     """int64 [pools, 2]: misses and overflows. `progress` gets the lookups since its last call."""
     counts, signals = np.zeros((len(pools.unique), 2), np.int64), np.zeros(2, np.int64)
@@ -62,8 +62,7 @@ def run_policy(
         while True:
             worker.join(0.2)
             alive, done = worker.is_alive(), int(signals[_DONE])
-            if progress:
-                progress(done - reported)
+            progress(done - reported)
             reported = done
             if not alive:
                 break

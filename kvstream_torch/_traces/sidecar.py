@@ -35,8 +35,7 @@ def write_sidecar(trace: StrPath, sidecar: Sidecar) -> None:
 
 
 def read_sidecar(trace: StrPath) -> Sidecar | None:
-    path = sidecar_path(trace)
-    if not path.is_file():
+    if (path := _find(sidecar_path(trace))) is None:
         return None
     try:
         if path.stat().st_size > _MAX_BYTES:
@@ -44,9 +43,14 @@ def read_sidecar(trace: StrPath) -> Sidecar | None:
         return _parse(json.loads(path.read_bytes()))
     except (ValueError, RecursionError) as error:
         raise ValueError(
-            f"{path} is not a usable sidecar: {error}; mend it, or remove it and pass --slots, "
-            "--bytes and --page"
+            f"{path} is not a usable sidecar: {error}; mend it, or remove it and give the sizes "
+            "of the pool and its pages yourself"
         ) from None
+
+
+def _find(path: Path) -> Path | None:
+    """A copy by way of Windows or a memory stick may end in .JSON."""
+    return next(filter(Path.is_file, (path, path.with_suffix(".JSON"))), None)
 
 
 def _parse(fields: object) -> Sidecar:

@@ -72,6 +72,8 @@ def read_trace(path: StrPath, *, allow_truncated: bool = False) -> Trace:
         raise ValueError(f"{path} is empty at byte offset 0, and has no sidecar; dump it again")
     fault, end, count = _validate(data[: size - size % 4].view("<i4"))
     fault = fault or (_TRUNCATED if size % 4 else _SOUND)
+    if fault and not count and path.suffix.lower() == ".json":
+        raise ValueError(f"{path} is a sidecar; name the trace beside it, {path.with_suffix('')}")
     if fault and not (fault == _TRUNCATED and allow_truncated and (count or sidecar)):
         raise ValueError(f"{path}: the record at byte offset {4 * end} {_FAULTS[fault]}")
     if fault:

@@ -22,6 +22,15 @@ def test_a_sweep_runs_from_the_widest_call_to_the_compulsory_floor(trace):
     assert "lrfu@64" in kvstream("replay", trace, "--sweep").out
 
 
+def test_python_gets_the_commands_sweep_and_target(trace):
+    printed = json_of("replay", trace, "--kv-resident", 50, "--sweep", "--target-hit", 80)
+    assert printed == replay(trace, resident=50, sweep=True, target_hit=80)
+    assert (printed["slots"], printed["resident"]) == (13, 52)  # whole pages, as in a live pool
+    assert "52 resident cells" in kvstream("replay", trace, "--slots", 13).out
+    with pytest.raises(ValueError, match="only one"):
+        replay(trace, resident=52, slots=13)
+
+
 def test_the_target_is_the_smallest_pool_that_reaches_it(trace):
     target = json_of("replay", trace, "--target-hit", 80, "--page", 16, "--bytes", "1m")["target"]
 

@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 import struct
 import tracemalloc
 import warnings
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from kvstream_torch import read_trace, replay
-from tests.cli.running import error_of, json_of
+from tests.cli.running import error_of, json_of, kvstream
 from tests.helpers import ROOT
 from tests.replay.traces import random_calls, record, write
 
@@ -59,6 +60,16 @@ def test_untidy_ids_are_sorted_and_merged_with_a_note(tmp_path):
 def test_version_1_opens():
     report = replay(ROOT / "tests" / "fixtures" / "version1" / "trace.bin")
     assert (report["calls"], report["slots"], report["lookups"]) == (8, 16, 80)
+
+
+@pytest.mark.parametrize("suffix", [".json", ".JSON"])
+def test_a_sidecar_in_either_case(tmp_path, suffix):
+    kept = ROOT / "tests" / "fixtures" / "version1" / "trace.bin"
+    trace = shutil.copy(kept, tmp_path / "TRACE.BIN")
+    assert "there is no" in kvstream("replay", trace).err
+    sidecar = shutil.copy(f"{kept}.json", f"{trace}{suffix}")
+    assert replay(trace) == replay(kept) and "there is no" not in kvstream("replay", trace).err
+    assert f"is a sidecar; name the trace beside it, {trace}" in error_of("replay", sidecar)
 
 
 def test_fuzzed_traces_and_sidecars_give_a_result_or_a_clear_error(tmp_path):

@@ -1,4 +1,5 @@
 import random
+import shlex
 import struct
 
 
@@ -19,3 +20,9 @@ def random_calls(seed, count=200, universe=60, width=8):
 def write(path, calls, pool=0):
     path.write_bytes(b"".join(record(pool, *call) for call in calls))
     return path
+
+
+def words_of(command):
+    """The arguments of a command that `kvstream` has printed."""
+    words = shlex.split(command)
+    return words[1:] if words[0] == "kvstream" else words[3:]
