@@ -20,7 +20,7 @@ _MOST_ROWS = 8
 # Each chunk crosses the bus and unpacks quantised weights anew, so a few rows and a fair chunk both
 # come before more of either.
 _FEW_ROWS, _FAIR_CHUNK = 4, 2048
-_REUSE_DEVICE = doublings(2**24, 2**29)  # never 0, which would move even the newest prompt's sketch
+_MORE_SKETCHES = [0, *doublings(2**24, 2**29)]  # bytes of kept prompts on a GPU, beside the newest
 _LEAST_REUSE_RAM = 2**32
 _IN_BYTES = ("ram", "reuse_ram", "reuse_device")
 
@@ -82,7 +82,7 @@ def shrunk(job: Job) -> Job:
         "resident": pool_sizes(job.options)[0],
         "ram": NO_LIMIT,
         "reuse_ram": NO_LIMIT,
-        "reuse_device": _REUSE_DEVICE[0],
+        "reuse_device": 0,
         "spare": 0,
         "copies_weights": False,
     }
@@ -102,7 +102,7 @@ def grown(job: Job) -> Job:
     job = _raised(job, "chunk", doublings(_LEAST_CHUNK, chunk))
     job = _with_spare(job)
     job = _raised(job, "resident", pool_sizes(job.options))
-    job = _raised(job, "reuse_device", _REUSE_DEVICE)
+    job = _raised(job, "reuse_device", [job.kept_sketch_bytes + more for more in _MORE_SKETCHES])
     return _with_ram_limits(job)
 
 

@@ -14,10 +14,11 @@ from .._hf.support import layer_devices
 from .._stream.store import GROWTH
 from ..kernels.layout import GROUP, MAX_QUERIES, round_up, sealed_groups
 from .shapes import Shapes
-from .streams import reading_bytes, stream_cost
+from .streams import StreamCost, reading_bytes, stream_cost
 from .weights import Weights
 
 MOST_DRAFTED = 8  # tokens that a decoding row may add to its own
+_WIDTH = 1 + MOST_DRAFTED
 USABLE = 0.95  # of a GPU; the driver and the allocator's gaps take the rest
 _CHECKPOINTS = 4  # of its other layers, that a sequence needs to be resumed. More are a bonus
 _KEPT_MARGIN = 1.05  # for a kept prompt's windows, tables and tokens
@@ -75,7 +76,7 @@ class Cost(NamedTuple):
     other_layers: int
     pools: int  # with the rows' tables and windows
     sketches: int  # of the running sequences
-    kept_sketches: int
+    kept_sketches: int  # beyond one sequence's, which keeps the room that it had while it ran
     # In RAM:
     pages: int
     checkpoints: int
@@ -114,19 +115,29 @@ class Job:
     def gpu(self) -> bool:
         return self.machine.device is not None
 
+    @property
+    def _groups(self) -> int:
+        """In each layer, of a sequence of the whole context."""
+        return sealed_groups(round_up(self.sizes.context, GROWTH))
+
+    @cached_property
+    def _streams(self) -> StreamCost:
+        room = round_up(self.sizes.context, GROWTH)
+        return stream_cost(self.shapes.streams, self.options, self.dtype, room, _WIDTH, self.gpu)
+
     @cached_property
     def cost(self) -> Cost:
         shapes, sizes, options, dtype = self.shapes, self.sizes, self.options, self.dtype
-        gpu = self.gpu
-        context, rows, width = sizes.context, sizes.rows, 1 + MOST_DRAFTED
-        room, chunk = round_up(context, GROWTH), min(sizes.chunk, context)
-        streams = stream_cost(shapes.streams, options, dtype, room, width, pinned=gpu)
-        groups = sizes.batch * sealed_groups(room) + sizes.spare // GROUP
+        gpu, streams = self.gpu, self._streams
+        context, rows, width = sizes.context, sizes.rows, _WIDTH
+        chunk = min(sizes.chunk, context)
+        groups = sizes.batch * self._groups + sizes.spare // GROUP
         state = shapes.other_layers(context, dtype)
         each_layer = (reading_bytes(s, options, dtype, chunk, context) for s in {*shapes.streams})
         prefill = shapes.activations(chunk, context, dtype, gpu, max(each_layer, default=0))
         logits = width * shapes.config.vocab_size * (dtype.itemsize + 4 * _LOGIT_COPIES)
         step = shapes.activations(width, context, dtype, gpu, streams.step)
+        kept_on_gpu = min(sizes.reuse_device, sizes.reuse_ram) if gpu else 0
         kept = -(-sizes.capacity // context) if sizes.reuse_ram else 0
         return Cost(
             weights=self.weights.bytes(dtype),
@@ -136,7 +147,7 @@ class Job:
             other_layers=rows * shapes.other_layers(context, dtype, margin=MAX_QUERIES),
             pools=rows * streams.row,
             sketches=groups * streams.group_device,
-            kept_sketches=min(sizes.reuse_device, sizes.reuse_ram) if gpu else 0,
+            kept_sketches=max(kept_on_gpu - self.kept_sketch_bytes, 0),
             pages=groups * streams.group_ram,
             checkpoints=kept * _CHECKPOINTS * state,
             slack=streams.slack_ram,
@@ -154,8 +165,13 @@ class Job:
         return self.cost.in_ram + (0 if self.gpu else self.cost.sketches)
 
     @property
+    def kept_sketch_bytes(self) -> int:
+        """What one sequence of the whole context counts against `sizes.reuse_device`."""
+        return int(_KEPT_MARGIN * self._groups * self._streams.group_device)
+
+    @property
     def kept_prompt_bytes(self) -> int:
-        """What one sequence of the whole context counts against `sizes.reuse_ram`."""
+        """And against `sizes.reuse_ram`."""
         one = self.changed(batch=1, spare=0).cost
         return int(_KEPT_MARGIN * (one.pages + one.checkpoints + one.sketches))
 
@@ -186,7 +202,7 @@ class Job:
             kept = f", {shown_bytes(sizes.reuse_ram)} of it for kept prompts"
             parts.append(f"up to {shown_bytes(sizes.ram)} of RAM{kept if sizes.reuse_ram else ''}")
         if self.gpu:
-            kept = f", {shown_bytes(self.cost.kept_sketches)} of it for them"
+            kept = f", {shown_bytes(min(sizes.reuse_device, sizes.reuse_ram))} of it for them"
             parts.append(
                 f"{shown_bytes(self.totals[0])} of the GPU{kept if sizes.reuse_ram else ''}"
             )
