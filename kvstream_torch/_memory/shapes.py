@@ -120,6 +120,8 @@ class Shapes:
         scores = 2 * self._indexer("n_heads") * self._indexer_keys(context) * _FLOAT32
         widest = max((min(n + chunk, context) for n, _ in self._windows), default=0)
         mask = widest * (1 + size)
+        if self.config._attn_implementation == "eager":  # as for gpt-oss: it builds every score
+            scores += 3 * self.query_heads * widest * size
         # A window is a view of itself and the last chunk, so every sliding layer keeps both.
         kept = sum(each for _, each in self._windows) * size
         scratch = self.mixer_scratch(dtype, gpu)

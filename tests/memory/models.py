@@ -1,5 +1,7 @@
 """The published sizes of well-known models."""
 
+from copy import deepcopy
+
 import transformers
 
 from kvstream_torch._measure.shapes import SHAPES
@@ -30,3 +32,9 @@ QWEN_27B = transformers.Qwen3_5TextConfig(
     max_position_embeddings=2**18,
     quantization_config=FOUR_BITS,
 )
+
+
+def quantised(config, settings):
+    config = deepcopy(config)
+    config.quantization_config = settings
+    return config
