@@ -8,18 +8,25 @@ import torch
 from .._base.options import MAX_SIZE, Options, parse_bytes, parse_size
 from ..kernels.layout import GROUP, round_up
 from .cost import Job, Machine, Sizes
-from .growth import NO_LIMIT, RAM_SHARE, doublings, largest, pool_sizes
+from .growth import (
+    FEW_ROWS,
+    LEAST_CHUNK,
+    MOST_ROWS,
+    NO_LIMIT,
+    RAM_SHARE,
+    doublings,
+    largest,
+    pool_sizes,
+)
 from .remedy import shortfall
 from .shapes import Shapes
 from .weights import Weights
 
 _LEAST_CONTEXT = 256
-_LEAST_CHUNK = 512
 _CPU_CHUNK, _GPU_CHUNK = 1024, 8192  # a CPU gains nothing from more, and a GPU idles on fewer
-_MOST_ROWS = 8
 # Each chunk crosses the bus and unpacks quantised weights anew, so a few rows and a fair chunk both
 # come before more of either.
-_FEW_ROWS, _FAIR_CHUNK = 4, 2048
+_FAIR_CHUNK = 2048
 _MORE_SKETCHES = [0, *doublings(2**24, 2**29)]  # bytes of kept prompts on a GPU, beside the newest
 _LEAST_REUSE_RAM = 2**32
 _IN_BYTES = ("ram", "reuse_ram", "reuse_device")
@@ -78,7 +85,7 @@ def shrunk(job: Job) -> Job:
     least = {
         "context": min(_LEAST_CONTEXT, job.shapes.trained_context or MAX_SIZE),
         "rows": job.sizes.batch,
-        "chunk": _LEAST_CHUNK,
+        "chunk": LEAST_CHUNK,
         "resident": pool_sizes(job.options)[0],
         "ram": NO_LIMIT,
         "reuse_ram": NO_LIMIT,
@@ -94,12 +101,12 @@ def grown(job: Job) -> Job:
     chunk = _GPU_CHUNK if job.gpu else _CPU_CHUNK
     job = _raised(job, "context", range(1, (job.shapes.trained_context or MAX_SIZE) + 1))
     job = _raised(job, "copies_weights", [True])
-    job = _raised(job, "rows", range(1, _FEW_ROWS + 1))
-    job = _raised(job, "chunk", doublings(_LEAST_CHUNK, min(_FAIR_CHUNK, chunk)))
+    job = _raised(job, "rows", range(1, FEW_ROWS + 1))
+    job = _raised(job, "chunk", doublings(LEAST_CHUNK, min(_FAIR_CHUNK, chunk)))
     if job.gpu:  # on a CPU, tokens would take the RAM that more rows need
         job = _with_spare(job)
-    job = _raised(job, "rows", range(1, _MOST_ROWS + 1))
-    job = _raised(job, "chunk", doublings(_LEAST_CHUNK, chunk))
+    job = _raised(job, "rows", range(1, MOST_ROWS + 1))
+    job = _raised(job, "chunk", doublings(LEAST_CHUNK, chunk))
     job = _with_spare(job)
     job = _raised(job, "resident", pool_sizes(job.options))
     job = _raised(job, "reuse_device", [job.kept_sketch_bytes + more for more in _MORE_SKETCHES])

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 
 from .._base.options import Options
 
+LEAST_CHUNK = 512
+FEW_ROWS, MOST_ROWS = 4, 8  # the first come before a larger chunk, and the rest after it
 RAM_SHARE = 0.9  # of the RAM that is left, the most that sequences take unless they are told to
 NO_LIMIT = 2**60  # bytes
 

@@ -110,27 +110,21 @@ class Shapes:
     ) -> int:
         """An estimate of the peak while a chunk goes through, if the cache takes `reading` bytes to
         attend. A layer's parts run in turn, so only the largest counts."""
-        hidden, size = self.config.hidden_size, dtype.itemsize
-        heads = max((s.query_heads * s.head_dim for s in self.streams), default=hidden)
-        # Each of these is for a token.
-        residual = 4 * hidden * size
-        norm = 3 * hidden * _FLOAT32
-        mlp = self._mlp_values() * size
+        config, size = self.config, dtype.itemsize
+        query = size * max((s.query_heads * s.head_dim for s in self.streams), default=0)
+        widest = max((min(n + chunk, context) for n, _ in self._windows), default=0)
         # transformers' indexer scores each key for each of its heads, and keeps two copies.
         scores = 2 * self._indexer("n_heads") * self._indexer_keys(context) * _FLOAT32
-        widest = max((min(n + chunk, context) for n, _ in self._windows), default=0)
-        mask = widest * (1 + size)
-        if self.config._attn_implementation == "eager":  # as for gpt-oss: it builds every score
+        if config._attn_implementation == "eager":  # as for gpt-oss: it builds a window's scores
             scores += 3 * self.query_heads * widest * size
-        # A window is a view of itself and the last chunk, so every sliding layer keeps both.
-        kept = sum(each for _, each in self._windows) * size
         scratch = self.mixer_scratch(dtype, gpu)
-        layer = max(
-            chunk * max(norm, mlp, 5 * heads * size + scores),
-            chunk * 3 * heads * size + reading,
+        mixing = max(  # rotating queries, attending, or a recurrent layer
+            chunk * (5 * query + scores),
+            chunk * 3 * query + reading,
             scratch.bytes(chunk) if scratch else 0,
         )
-        return int(chunk * (residual + mask + kept) + layer)
+        mask = widest * (1 + size)
+        return chunk * (token_bytes(config, dtype, mixing // chunk) + mask)
 
     def mixer_scratch(self, dtype: torch.dtype, gpu: bool) -> recurrent.Scratch | None:
         """What a recurrent layer takes while it reads a chunk. None if that cannot be measured."""
@@ -145,11 +139,19 @@ class Shapes:
             self._scratch[dtype] = scratch
         return self._scratch[dtype]
 
-    def _mlp_values(self) -> int:
-        """For a token. Each of its experts takes a copy of it, and gives one back."""
-        widths = [getattr(self.config, name, None) or 0 for name in _MLP_WIDTHS]
-        dense = max(max(width) if isinstance(width, list) else width for width in widths)
-        hidden: int = self.config.hidden_size
-        expert = getattr(self.config, "moe_intermediate_size", None) or dense
-        active = getattr(self.config, "num_experts_per_tok", None) or 0
-        return int(max(3 * (dense or 4 * hidden), active * (4 * expert + 2 * hidden)))
+
+def token_bytes(config: Any, dtype: torch.dtype, attention: int = 0) -> int:
+    """A token's activations: the residual stream, and the largest of a norm's in float32, the MLP's
+    and the bytes of `attention`. Each of its experts takes a copy of it, and gives one back."""
+
+    def size(*names: str) -> int:
+        values = (getattr(config, name, None) or 0 for name in names)
+        return int(max(max(value) if isinstance(value, list) else value for value in values))
+
+    hidden = size("hidden_size")
+    dense = size(*_MLP_WIDTHS) or 4 * hidden
+    experts = size("num_experts_per_tok") * (
+        4 * (size("moe_intermediate_size") or dense) + 2 * hidden
+    )
+    mlp = max(3 * dense, experts) * dtype.itemsize
+    return 4 * hidden * dtype.itemsize + max(3 * hidden * _FLOAT32, mlp, attention)

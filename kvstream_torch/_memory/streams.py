@@ -22,8 +22,8 @@ _MOST_WEIGHT_BYTES = 2**24  # of pages' weights; ranking them takes as much agai
 class StreamCost(NamedTuple):
     """Bytes, over all the layers."""
 
-    row: int = 0  # on the device: one row's pools, tables and windows
-    step: int = 0  # on the device: a decoding row's scratch, which the layers share
+    row: int = 0  # on the device: one row's pools, tables, windows and scratch for one token
+    step: int = 0  # on the device: a row's scratch for a draft, which the layers share
     group_device: int = 0  # the digests of one group in each layer
     group_ram: int = 0  # and its pages
     slack_ram: int = 0  # what the last pinned chunks leave unused
@@ -40,13 +40,13 @@ def stream_cost(
     """For rows of up to `context` tokens that decode up to `width` at once."""
     total = StreamCost()
     for shape, count in Counter(layers).items():
-        one = _measured(shape, count, options, dtype, context, width, pinned)
+        alike = _measured(shape, count, options, dtype, context, width, pinned)
         total = StreamCost(
-            row=total.row + count * one.row,
-            step=max(total.step, one.step),
-            group_device=total.group_device + count * one.group_device,
-            group_ram=total.group_ram + count * one.group_ram,
-            slack_ram=total.slack_ram + one.slack_ram,
+            row=total.row + alike.row,
+            step=max(total.step, alike.step),
+            group_device=total.group_device + alike.group_device,
+            group_ram=total.group_ram + alike.group_ram,
+            slack_ram=total.slack_ram + alike.slack_ram,
         )
     return total
 
@@ -61,20 +61,22 @@ def _measured(
     width: int,
     pinned: bool,
 ) -> StreamCost:
-    """One of `count` such layers, by its real buffers on the meta device."""
+    """So many layers of one shape, by the real buffers of one on the meta device."""
     meta = torch.device("meta")
     sizes = shape.kv_heads, shape.head_dim, dtype, meta, shape.latent
     layer = Layer(LayerShape(shape.options(options), *sizes), 1)
     layer.widen(context)
     layer.fit()
-    row, arena = layer.own_bytes(), layer.store.arena
-    step = Step(torch.empty(1, 2 + width, device=meta))
-    scratch = scratch_bytes(layer.selector.buffers(step, shape.query_heads // shape.kv_heads))
-    if not pinned:
-        return StreamCost(row, scratch, arena.device_bytes, arena.host_bytes)
-    chunk = arena.pinned_bytes(count * sealed_groups(context))  # its end is too short for a group
-    group = -(-chunk // (chunk // arena.host_bytes))
-    return StreamCost(row, scratch, arena.device_bytes, group, chunk)
+    row, arena = count * layer.own_bytes(), layer.store.arena
+    single, draft = (
+        scratch_bytes(layer.selector.buffers(Step(entries), shape.query_heads // shape.kv_heads))
+        for entries in (torch.empty(1, 2 + tokens, device=meta) for tokens in (1, width))
+    )
+    group, slack = arena.host_bytes, 0
+    if pinned:
+        slack = arena.pinned_bytes(count * sealed_groups(context))  # one chunk
+        group = -(-slack // (slack // group))  # with its end, which is too short for a group
+    return StreamCost(row + single, draft, count * arena.device_bytes, count * group, slack)
 
 
 def reading_bytes(

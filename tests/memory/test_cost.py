@@ -30,9 +30,10 @@ def check_against_a_run(model, batch=1, **options):
     options = {"budget": 256, "resident": 512} | options
     cache = StreamingCache(model, **options)
     generate(model, cache, prompt(1196, batch), tokens=5)
-    stats, planned = cache.stats(), plan(model.config, 1200, batch, parallel=batch, **options)
+    stats = cache.stats()
+    planned = plan(model.config, 1200, batch, parallel=batch, dtype=model.dtype, **options)
     assert planned.cache.host_bytes == pytest.approx(stats.host_bytes, rel=0.1)
-    assert planned.cache.device_bytes == pytest.approx(stats.device_bytes, rel=0.15)
+    assert planned.cache.device_bytes == pytest.approx(stats.device_bytes, rel=0.1)
     state = batch * Shapes(model).other_layers(1200, model.dtype)
     assert state == pytest.approx(held_by_stock_layers(cache), rel=0.1)
     weights = sum(parameter.nbytes for parameter in model.parameters())

@@ -46,7 +46,7 @@ def test_a_right_prediction_changes_nothing():
 def test_a_low_prediction_shrinks_the_sizes_until_a_full_context_fits(greed):
     job, started = warmed_up(greed)
     assert job.fits and job.overrun >= greed * 0.99 and job.sizes.context == 2**14
-    assert job.cost.on_device <= card.size < started[0].changed(overrun=greed).cost.on_device
+    assert not started[0].changed(overrun=greed).fits
 
 
 def test_given_sizes_are_refused_with_advice_and_not_changed():
