@@ -1,20 +1,17 @@
 """Reading text as editors and shells save it."""
 
-import codecs
 import io
-import math
+import json
 import os
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from charset_normalizer import from_bytes
-
 from .output import note
 
-_UNMARKED = ("utf_16_le", "utf_16_be")
-_REMEDY = "name its encoding with --encoding, such as --encoding cp1252"
+_UNMARKED = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+_REMEDY = "name its encoding with --encoding, such as --encoding"
 _NOT_TEXT = {  # by their first bytes; no --encoding would help
     b"%PDF-": "a PDF",
     b"PK\x03\x04": "a zip archive, as .docx, .odt and .epub files are",
@@ -34,17 +31,19 @@ def read_text(path: str, encoding: str | None) -> str:
     for start, kind in _NOT_TEXT.items():
         if data.startswith(start):
             raise ValueError(f"{name} is {kind}; save its text as a plain UTF-8 file")
-    codec = encoding or _unicode_codec(data)
-    label = codec.upper().replace("_", "-")
+    # It tells Unicode's forms apart. Code pages are never guessed, since each decodes any file.
+    codec = encoding or json.detect_encoding(data)
+    label = codec.upper().removesuffix("-SIG")
     try:
         text = data.decode(codec)
     except LookupError:
         raise ValueError(f"--encoding {codec} is unknown; try utf-8 or cp1252") from None
     except UnicodeError as error:
         offset = getattr(error, "start", 0)
-        raise ValueError(f"{name} is not {label} at byte {offset}; {_REMEDY}") from None
+        raise ValueError(f"{name} is not {label} at byte {offset}; {_REMEDY} cp1252") from None
     if "\0" in text:
-        raise ValueError(f"{name} holds NUL characters, so it is not {label} text; {_REMEDY}")
+        message = f"{name} holds NUL characters, so it is not {label} text"
+        raise ValueError(f"{message}; {_REMEDY} utf-16-le")
     text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise ValueError(f"{name} is empty; give it some text")
@@ -55,10 +54,9 @@ def read_text(path: str, encoding: str | None) -> str:
 
 def read_turns() -> Iterator[str]:
     """A chat's questions: the lines of standard input that hold text, each as it arrives."""
-    typed, codec = sys.stdin.isatty(), codecs.lookup(sys.stdin.encoding or "utf-8").name
-    codec = "utf-8" if codec == "ascii" else codec  # a bare container's locale
+    typed, codec = sys.stdin.isatty(), sys.stdin.encoding or "utf-8"
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(encoding=codec, errors="surrogateescape", newline=None)
+        sys.stdin.reconfigure(errors="surrogateescape", newline=None)
     while True:
         if typed:
             print("> ", end="", file=sys.stderr, flush=True)
@@ -70,14 +68,3 @@ def read_turns() -> Iterator[str]:
             note(f"note: that line is not {codec.upper()} text; type it again")
         elif text := line.lstrip("\ufeff").strip():
             yield text
-
-
-def _unicode_codec(data: bytes) -> str:
-    """Code pages are no candidates: each decodes any file, and a wrong guess changes letters.
-    Nor is unmarked UTF-16 without zero bytes, since it too would decode them, as Chinese."""
-    unmarked = _UNMARKED if 32 * data.count(0) > len(data) else ("utf_8",)
-    candidates = ["utf_16", "utf_32", *unmarked]
-    matches = from_bytes(data, cp_isolation=candidates, threshold=math.inf)
-    # The library's own ranking takes a few words in the wrong byte order for Chinese too.
-    best = max(matches, key=lambda match: len(str(match).encode("ascii", "ignore")), default=None)
-    return best.encoding if best else "utf_8"

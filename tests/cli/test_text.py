@@ -22,8 +22,14 @@ def read(tmp_path):
 def test_unicode_of_any_length_needs_no_flag(read, encoding):
     for text in TEXTS:
         assert read(("\ufeff" + text.replace("\n", "\r\n")).encode(encoding)) == text
-        if "32" not in encoding:
+        if encoding == "utf-8" or text[0].isascii():
             assert read(text.encode(encoding)) == text
+        elif (
+            "16" in encoding
+        ):  # only a first letter from ASCII shows the form of a file without a mark
+            with pytest.raises(ValueError, match="--encoding"):
+                read(text.encode(encoding))
+            assert read(text.encode(encoding), encoding) == text
 
 
 def test_a_guessed_byte_order_is_named(read, capsys):
@@ -60,8 +66,8 @@ def test_what_is_no_text_is_refused(read, data, words):
 
 @pytest.fixture
 def turns(monkeypatch):
-    def turns(data, locale="utf-8", typed=False):
-        stdin = io.TextIOWrapper(io.BytesIO(data), locale, newline="\n")
+    def turns(data, typed=False):
+        stdin = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="\n")
         stdin.isatty = lambda: typed
         monkeypatch.setattr("sys.stdin", stdin)
         return list(read_turns())
@@ -69,10 +75,9 @@ def turns(monkeypatch):
     return turns
 
 
-@pytest.mark.parametrize("locale", ["utf-8", "ascii"])
-def test_turns_keep_their_letters_with_any_line_ends(turns, locale):
+def test_turns_keep_their_letters_with_any_line_ends(turns):
     data = "\ufeffcafé\r\n \n你好\rnaïve".encode()
-    assert turns(data, locale) == ["café", "你好", "naïve"]
+    assert turns(data) == ["café", "你好", "naïve"]
 
 
 def test_a_turn_in_another_encoding_is_never_asked(turns, capsys):
