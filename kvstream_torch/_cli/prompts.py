@@ -8,7 +8,7 @@ from .._text.template import Message
 from .text import read_text
 
 _TOPICS = ("assert", "while", "for", "try", "with", "del", "return", "raise", "global", "lambda")
-_QUESTION = "According to the reference above, what does a break statement do inside a while loop?"
+_QUESTION = "Explain each statement in the reference above, with an example of each."
 
 
 class Prompt(NamedTuple):
