@@ -12,8 +12,6 @@ from .._text.decoder import Decoder, special_tokens
 from .logprobs import Scored, score
 from .orders import Order
 
-_FOLLOWED_TOKENS = 32  # of a prompt: enough for the decoder to find its last whole character
-
 
 class Delta(NamedTuple):
     choice: int
@@ -34,7 +32,7 @@ class ChoiceWriter:
         self._alternatives = order.request.alternatives
         self._matcher = order.matcher and order.matcher.copy()
         self._reader = order.reader and order.reader(self._emit)
-        follows = prompt.tokens[-_FOLLOWED_TOKENS:] if order.continues else []
+        follows = prompt.tokens if order.continues else []
         self.answer = Answer(tokenizer, self._take_text, order.ends, follows, order.marks)
         self._decoder, self._offset = Decoder(tokenizer, follows), len(prompt.text)
         self._special = special_tokens(tokenizer)
@@ -50,10 +48,17 @@ class ChoiceWriter:
             on_token=self._on_token,
             on_end=self._on_end,
             on_scores=self._on_scores if scored else None,
+            tenant=order.tenant,
         )
         self.reasoning_tokens = 0
         self.finish_reason: str | None = None  # None unless it ran to its end
         self.error: BaseException | None = None
+
+    @property
+    def stop(self) -> str | None:
+        """The request's stop string that ended the answer."""
+        found = self._reader.stop if self._reader else self.answer.stop
+        return found if found in self._order.request.stops else None
 
     def _on_scores(self, start: int, logits: Tensor) -> None:
         """Row i of `logits` predicts the prompt's token start + i + 1."""
@@ -81,7 +86,7 @@ class ChoiceWriter:
                 self._echo()
                 self.answer.end()
                 if self._reader:
-                    self._reader.end()
+                    self._reader.end(is_whole=generation.finish == "stop")
                 called = self._reader and self._reader.calls and generation.finish == "stop"
                 self.finish_reason = "tool_calls" if called else generation.finish
         except Exception as error:  # the reply must end all the same

@@ -1,23 +1,21 @@
-"""Looking into a JSON schema, for the families whose tool arguments are not written as JSON."""
+"""Looking into a JSON schema: the alternatives that it allows, and what its references lead to."""
 
-import json
-from functools import cached_property
+from collections.abc import Callable
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
-_REMARKS = {  # keywords that allow or forbid nothing
-    "$comment",
-    "$defs",
-    "$id",
-    "$schema",
-    "default",
-    "definitions",
-    "deprecated",
-    "description",
-    "examples",
-    "readOnly",
-    "title",
-    "writeOnly",
-}
+Branch = dict[str, Any]  # a schema with no reference, union or remark at its top
+
+MAX_MEMBERS = 1024  # of one object; a mask's time grows with the square of the optional ones
+MAX_ALTERNATIVES = 1024  # in one union
+
+DEFINITIONS = {"$defs", "definitions"}
+_REMARKS = DEFINITIONS | {"$comment", "$id", "$schema", "default", "deprecated", "description"}
+_REMARKS |= {"discriminator", "examples", "readOnly", "title", "writeOnly"}
+_COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
+_NAMED_PARTS = DEFINITIONS | {"properties", "patternProperties", "dependentSchemas"}
+_OTHER_PARTS = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "items", "prefixItems"}
+_OTHER_PARTS |= {"contains", "additionalItems", "additionalProperties", "propertyNames"}
 
 
 class Member(NamedTuple):
@@ -27,75 +25,182 @@ class Member(NamedTuple):
 
 
 class Schema:
-    """A strict one is enforced whole or refused. Of another, what can be enforced is."""
+    """A strict one is enforced whole or refused. Of another, what can be enforced is.
+    `enforced` says that a grammar holds the model to it."""
 
-    def __init__(self, root: dict[str, Any], strict: bool = False) -> None:
-        self.root, self.strict = root, strict
+    def __init__(self, root: dict[str, Any], strict: bool = False, enforced: bool = False) -> None:
+        self.root, self.strict, self.enforced = root, strict, enforced
+        self._known: dict[int, tuple[Any, list[Branch]]] = {}  # holding a part keeps its id
 
-    def branches(self, part: Any) -> list[dict[str, Any]]:
-        """The alternatives that `part` allows, without references and remarks."""
-        found, pending, seen = [], [part], {}
-        while pending:
-            if (part := pending.pop()) is False or id(part) in seen:
-                continue
-            seen[id(part)] = part  # also keeps its id from being used again
-            rules = part.items() if isinstance(part, dict) else ()
-            part = {key: value for key, value in rules if key not in _REMARKS}
-            if part.keys() == {"$ref"} and (target := self._resolve(part["$ref"])) is not None:
-                pending.append(target)
-            elif part.keys() == {"anyOf"} and isinstance(part["anyOf"], list):
-                pending += reversed(part["anyOf"])
-            elif isinstance(part.get("type"), list) and not part.keys() & {"enum", "const"}:
-                pending += [part | {"type": kind} for kind in reversed(part["type"])]
-            else:
-                found.append(part)
-        return found
+    def branches(self, part: Any) -> list[Branch]:
+        """The alternatives that `part` allows. With too many, it is its own single branch."""
+        if not isinstance(part, dict):
+            return [] if part is False else [{}]
+        if id(part) not in self._known:
+            self._known[id(part)] = part, []  # what a part that includes itself adds
+            self._known[id(part)] = part, self._branches(part)
+        return self._known[id(part)][1]
 
-    def standalone(self, part: Any) -> dict[str, Any]:
-        """`part` as a schema of its own, whose references still lead where they did."""
-        if part is self.root or '"$ref"' not in json.dumps(part):
-            return dict(part)
-        return _rerooted(part) | {"$defs": {"root": self._inner_root}}
+    def standalone(self, part: dict[str, Any]) -> dict[str, Any]:
+        """`part` as a schema of its own, with only the definitions that it leads to."""
+        names: dict[str, str] = {}
+        targets = []
 
-    @cached_property
-    def _inner_root(self) -> dict[str, Any]:
-        return {key: value for key, value in _rerooted(self.root).items() if key != "$id"}
+        def renamed(inner: dict[str, Any]) -> dict[str, Any]:
+            if (target := self.resolve(reference := inner.get("$ref", ""))) is None:
+                return inner
+            if reference not in names:
+                names[reference] = f"#/$defs/{len(targets)}"
+                targets.append(target)
+            return inner | {"$ref": names[reference]}
 
-    def _resolve(self, reference: Any) -> Any:
+        def alone(inner: Any) -> Any:
+            if not isinstance(inner, dict):
+                return inner
+            return renamed(with_parts(without_remarks(inner), alone))
+
+        if part is self.root:
+            return part
+        whole = alone(part)
+        definitions = {str(i): alone(target) for i, target in enumerate(targets)}  # they grow
+        return dict(whole, **{"$defs": definitions} if definitions else {})
+
+    def resolve(self, reference: Any) -> Any:
+        """None for a reference that leads nowhere, or out of this schema."""
         if not isinstance(reference, str) or not f"{reference}/".startswith("#/"):
             return None
         target: Any = self.root
-        for step in reference.split("/")[1:]:
-            key = step.replace("~1", "/").replace("~0", "~")
-            target = target.get(key) if isinstance(target, dict) else None
+        for step in unquote(reference).split("/")[1:]:
+            if isinstance(target, list) and step.isdecimal() and int(step) < len(target):
+                target = target[int(step)]
+            elif isinstance(target, dict):
+                target = target.get(step.replace("~1", "/").replace("~0", "~"))
+            else:
+                return None
         return target
 
+    def _branches(self, part: dict[str, Any]) -> list[Branch]:
+        part = without_remarks(part)
+        own = {key: value for key, value in part.items() if key not in _COMBINING}
+        if own.pop("nullable", None) is True and isinstance(own.get("type"), str):
+            own["type"] = [own["type"], "null"]
+        unions = [part[key] for key in ("anyOf", "oneOf") if key in part]
+        if "$ref" in part:
+            unions.append([self.resolve(part["$ref"])])
+        if isinstance(needed := part.get("allOf", []), list):
+            unions += [[each] for each in needed]
+        found = [own]
+        if isinstance(own.get("type"), list) and not own.keys() & {"enum", "const"}:
+            found = [own | {"type": kind} for kind in own["type"]]
+        for union in unions:
+            if not isinstance(union, list) or None in union:
+                return [part]
+            options = {id(branch): branch for each in union for branch in self.branches(each)}
+            if len(found) * len(options) > MAX_ALTERNATIVES:
+                return [part]
+            pairs = (_both(first, second) for first in found for second in options.values())
+            found = [both for both in pairs if both is not None]
+        return found
 
-def members(branch: dict[str, Any]) -> list[Member] | None:
+
+def without_remarks(part: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in part.items() if key not in _REMARKS}
+
+
+def with_parts(part: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    """A copy in which `change` has replaced each schema directly within `part`."""
+
+    def changed(keyword: str, value: Any) -> Any:
+        if keyword in _NAMED_PARTS and isinstance(value, dict):
+            return {name: change(each) for name, each in value.items()}
+        if keyword not in _OTHER_PARTS:
+            return value
+        return list(map(change, value)) if isinstance(value, list) else change(value)
+
+    return {keyword: changed(keyword, value) for keyword, value in part.items()}
+
+
+def check_size(part: Any) -> None:
+    """Refuses what is too wide to enforce quickly."""
+    if not isinstance(part, dict):
+        return
+    limits = {"properties": MAX_MEMBERS, "required": MAX_MEMBERS}
+    for keyword, most in (limits | dict.fromkeys(("anyOf", "oneOf"), MAX_ALTERNATIVES)).items():
+        if isinstance(listed := part.get(keyword), dict | list) and len(listed) > most:
+            raise ValueError(
+                f"a schema has {len(listed):,} entries under {keyword}, and at most {most:,} can "
+                "be enforced; split it into nested parts"
+            )
+    with_parts(part, check_size)
+
+
+def properties(branch: Branch) -> dict[str, Any]:
+    listed = branch.get("properties")
+    return listed if isinstance(listed, dict) else {}
+
+
+def required(branch: Branch) -> list[str]:
+    listed = branch.get("required")
+    return list(map(str, listed)) if isinstance(listed, list) else []
+
+
+def member_schema(branch: Branch, key: str) -> Any:
+    return properties(branch).get(key, branch.get("additionalProperties", True))
+
+
+def members(branch: Branch) -> list[Member] | None:
     """None unless it is an object that only lists its members."""
-    properties, required = branch.get("properties", {}), branch.get("required", [])
-    if (
-        branch.get("type") != "object"
-        or branch.keys() - {"type", "properties", "required", "additionalProperties"}
-        or not (isinstance(properties, dict) and isinstance(required, list))
-    ):
+    simple = {"type", "properties", "required", "additionalProperties"}
+    if branch.get("type") != "object" or branch.keys() - simple:
         return None
-    needed = dict.fromkeys(map(str, required), branch.get("additionalProperties", True))
-    schemas = properties | {key: other for key, other in needed.items() if key not in properties}
-    return [Member(key, schema, key in needed) for key, schema in schemas.items()]
+    needed = dict.fromkeys(required(branch))
+    listed = (
+        Member(key, member_schema(branch, key), key in needed)
+        for key in properties(branch) | needed
+    )
+    return [member for member in listed if member.schema is not False]
 
 
-def is_any_string(branch: dict[str, Any]) -> bool:
+def is_any_string(branch: Branch) -> bool:
     return branch == {"type": "string"}
 
 
-def listed_strings(branch: dict[str, Any]) -> list[str]:
-    """The values of an enum or a const that has only strings."""
-    if branch.keys() - {"type"} not in ({"enum"}, {"const"}):
-        return []
-    values = branch["enum"] if "enum" in branch else [branch["const"]]
-    return values if isinstance(values, list) and all(type(v) is str for v in values) else []
+def listed_values(branch: Branch) -> list[Any] | None:
+    """Those of its enum or const."""
+    values = [branch["const"]] if "const" in branch else branch.get("enum")
+    return values if isinstance(values, list) else None
 
 
-def _rerooted(part: dict[str, Any]) -> dict[str, Any]:
-    return dict(json.loads(json.dumps(part).replace('"$ref": "#', '"$ref": "#/$defs/root')))
+def listed_strings(branch: Branch) -> list[str]:
+    """The values of a branch that only lists strings."""
+    values = listed_values(branch) or []
+    only_lists = len(branch.keys() - {"type"}) == 1
+    return values if only_lists and all(type(value) is str for value in values) else []
+
+
+def _both(first: Branch, second: Branch) -> Branch | None:
+    """What satisfies two branches. None where their types exclude each other."""
+    if not first or not second:
+        return first or second
+    both = first | second
+    clashes = {key for key in first.keys() & second.keys() if first[key] != second[key]}
+    if "type" in clashes and isinstance(first["type"], str) and isinstance(second["type"], str):
+        if {first["type"], second["type"]} != {"integer", "number"}:
+            return None
+        both["type"] = "integer"
+        clashes.remove("type")
+    if clashes - {"properties", "required"} or "patternProperties" in both:
+        return {"allOf": [first, second]}
+    if "required" in clashes:
+        both["required"] = list(dict.fromkeys(required(first) + required(second)))
+    if "properties" in both:
+        keys = properties(first) | properties(second)
+        both["properties"] = {key: _all_of(key, first, second) for key in keys}
+    return both
+
+
+def _all_of(key: str, *branches: Branch) -> Any:
+    parts = [part for branch in branches if (part := member_schema(branch, key)) is not True]
+    if any(part is False for part in parts):
+        return False
+    return parts[0] if len(parts) == 1 else {"allOf": parts}

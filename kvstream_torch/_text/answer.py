@@ -1,11 +1,12 @@
 """An answer's tokens, as they become text, and where that text ends."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from threading import Event
 from typing import Any, NamedTuple
 
-from .decoder import Decoder, special_tokens
+from .decoder import FOLLOWED_TOKENS, Decoder, special_tokens
+from .stops import Hidden, Mark, Stops
 
 
 class Ends(NamedTuple):
@@ -24,20 +25,12 @@ class Ends(NamedTuple):
         return Ends(self.tokens | other.tokens, self.strings + other.strings)
 
 
-class Mark(str):
-    """The spelling of a token that parts an answer, such as the one that ends its reasoning."""
-
-
-class _Hidden(str):
-    """The spelling of a special token, which only a stop string may see."""
-
-
 class Answer:
     """`emit` gets each piece of text once it is final: it holds no part of a character, and
     nothing that may yet become a stop string.
 
     `follows` is a text's tokens that the answer continues. Special tokens are left out of the
-    text, but each token of `marks` is emitted, alone and as a `Mark`.
+    text, but each token of `marks` is emitted alone, as a `Mark` with the spelling given there.
     """
 
     def __init__(
@@ -46,21 +39,32 @@ class Answer:
         emit: Callable[[str], object] | None = None,
         ends: Ends = Ends(),  # noqa: B008
         follows: Sequence[int] = (),
-        marks: Collection[int] = (),
+        marks: Mapping[int, str] | None = None,
     ) -> None:
         self.tokenizer, self.emit, self.ends = tokenizer, emit, ends
         self.token_ids: list[int] = []
         self.times: list[float] = []  # when each token came
-        self.ended = False  # by one of its ends
-        self._special, self._marks = special_tokens(tokenizer), marks
-        self._decoder = Decoder(tokenizer, [each for each in follows if each not in self._special])
+        self._special, self._marks = special_tokens(tokenizer), marks or {}
+        followed = [each for each in follows[-FOLLOWED_TOKENS:] if each not in self._special]
+        self._decoder = Decoder(tokenizer, followed)
+        self._stops = Stops((), self._release)
         self._released: list[str] = []
-        self._withheld: list[str] = []
+        self._closed = False
         self.cancelled = Event()  # any thread may set it
 
     @property
     def text(self) -> str:
         return "".join(self._released)
+
+    @property
+    def stop(self) -> str | None:
+        """The stop string that ended it."""
+        return self._stops.found
+
+    @property
+    def ended(self) -> bool:
+        """By one of its ends."""
+        return bool(self.stop) or not self.ends.tokens.isdisjoint(self.token_ids[-1:])
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -72,58 +76,35 @@ class Answer:
         """Returns whether the answer has ended."""
         self.times.append(time.perf_counter())
         self.token_ids.append(token)
+        stops = self._stops
+        stops.strings = self.ends.strings  # a caller may set `ends` late
         if token in self.ends.tokens:
             self.end()
-            self.ended = True
         elif token in self._marks:
-            mark = Mark(self.tokenizer.convert_ids_to_tokens(token))
-            self._take(self._decoder.step(token).rpartition(mark)[0])
-            if self._is_in_a_stop(mark):
-                self._take(mark)
-            elif not self.ended:  # a stop string such as "call" is not about <tool_call>
-                self._withheld.append(mark)
-                self._release(sum(map(len, self._withheld)))
+            mark = Mark(self._marks[token])
+            stops.add(self._decoder.step(token).rpartition(mark)[0])
+            if stops.spell(mark):
+                stops.add(mark)
+            elif not self.stop:
+                stops.flush()
+                self._release(mark)
         elif token not in self._special:
-            self._take(self._decoder.step(token))
-        elif self._is_in_a_stop(self._special[token]):
-            self._take(_Hidden(self._special[token]))
+            stops.add(self._decoder.step(token))
+        elif stops.spell(self._special[token]):
+            stops.add(Hidden(self._special[token]))
         return self.ended
 
     def end(self) -> None:
         """Releases what was withheld. Call it once no token will follow."""
-        self._take(self._decoder.flush())
-        if not self.ended:
-            self._release(sum(map(len, self._withheld)))
+        if not self._closed:
+            self._closed = True
+            self._stops.add(self._decoder.rest())
+            self._stops.flush()
 
-    def _is_in_a_stop(self, spelling: str) -> bool:
-        return any(spelling in stop for stop in self.ends.strings)
-
-    def _take(self, piece: str) -> None:
-        if self.ended or not piece:
-            return
-        self._withheld.append(piece)
-        text, stops = "".join(self._withheld), self.ends.strings
-        if found := [at for stop in stops if (at := text.find(stop)) >= 0]:
-            self.ended = True
-            self._release(min(found))
-        else:
-            opened = (at for at in range(len(text)) for stop in stops if stop.startswith(text[at:]))
-            self._release(next(opened, len(text)))
-
-    def _release(self, length: int) -> None:
-        while length > 0:
-            piece = self._withheld[0]
-            if len(piece) <= length:
-                del self._withheld[0]
-            elif isinstance(piece, Mark | _Hidden):
-                return
-            else:
-                piece, self._withheld[0] = piece[:length], piece[length:]
-            length -= len(piece)
-            if not isinstance(piece, _Hidden):
-                self._released.append(piece)
-                if self.emit:
-                    self.emit(piece)
+    def _release(self, piece: str) -> None:
+        self._released.append(piece)
+        if self.emit:
+            self.emit(piece)
 
 
 def _listed(value: Any) -> list[Any]:

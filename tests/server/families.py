@@ -113,6 +113,26 @@ LLAMA = Family(
 GRANITE_3 = Family(
     "Granite 3", ["<|tool_call|>"], "", f"<|tool_call|>[{_FIRST}", f", {_SECOND}", "]"
 )
+GLM = Family(
+    "GLM",
+    [*QWEN.markers, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<|observation|>"],
+    "<tool_call>{{ f.name }}{% for k, v in f.arguments | items %}"
+    "<arg_key>{{ k }}</arg_key><arg_value>{{ v }}</arg_value>{% endfor %}</tool_call>",
+    "<tool_call>weather<arg_key>city</arg_key><arg_value>12</arg_value>"
+    "<arg_key>days</arg_key>\n<arg_value>3</arg_value>\n"
+    '<arg_key>spot</arg_key><arg_value>{"tags": ["a \\"b\\",c:"]}</arg_value>'
+    "<arg_key>unit</arg_key><arg_value>C</arg_value></tool_call>",
+    "<tool_call>now\n</tool_call>",
+    "<|observation|>",
+)
+LFM2 = Family(
+    "LFM2",
+    ["<|tool_call_start|>", "<|tool_call_end|>"],
+    "",
+    """<|tool_call_start|>[weather(city='12', days=3, spot={"tags": ["a \\"b\\",c:"]}, unit="C")""",
+    ", now()",
+    "]<|tool_call_end|>",
+)
 FAMILIES = {
     "qwen": QWEN,
     "markers spelled out": QWEN._replace(markers=[]),
@@ -130,4 +150,6 @@ FAMILIES = {
     "gemma": GEMMA,
     "gpt-oss": GPT_OSS,
     "llama": LLAMA,
+    "glm": GLM,
+    "lfm2": LFM2,
 }

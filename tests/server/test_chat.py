@@ -1,21 +1,15 @@
 """Tools, schemas and reasoning, with the model's answers given in advance."""
 
-import json
 import random
-from collections import defaultdict
-from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import GenerationConfig
 
 pytest.importorskip("llguidance")
 
 from kvstream_torch._server.errors import ApiError
-from kvstream_torch._server.orders import Orders
-from kvstream_torch._server.protocol import ChatRequest
-from kvstream_torch._text.answer import Answer
 from tests.hf.tokenizer import byte_tokenizer
+from tests.server.chatting import USER, Chat
 from tests.server.families import (
     ARGUMENTS,
     FAMILIES,
@@ -29,62 +23,13 @@ from tests.server.families import (
     XML,
 )
 
-USER = {"role": "user", "content": "Hi"}
 each_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
-
-
-class Chat:
-    def __init__(self, tokenizer):
-        model = SimpleNamespace(
-            generation_config=GenerationConfig(),
-            get_input_embeddings=lambda: SimpleNamespace(num_embeddings=len(tokenizer)),
-        )
-        self.tokenizer, self.orders = tokenizer, Orders(model, tokenizer, "tiny", 2**16)
-
-    def order(self, messages=(USER,), **fields):
-        body = json.dumps({"messages": list(messages), **fields})
-        return self.orders.make(ChatRequest.parse(body.encode()))
-
-    def prompt(self, *args, **fields):
-        return self.tokenizer.decode(self.order(*args, **fields).prompts[0].tokens)
-
-    def read(self, answer, **fields):
-        """The fields of the reply, if the model gives `answer`: a text, or tokens."""
-        order, found = self.order(**fields), defaultdict(list)
-        reader = order.reader(lambda field, value: found[field].append(value))
-        text = Answer(self.tokenizer, reader.add, order.ends, marks=order.marks)
-        any(map(text.add, self.tokenizer.encode(answer) if isinstance(answer, str) else answer))
-        text.end()
-        reader.end()
-        functions = [call["function"] for call in found.pop("tool_calls", ())]
-        calls = [(each["name"], json.loads(each["arguments"])) for each in functions]
-        return {k: "".join(v) for k, v in found.items()} | ({"calls": calls} if calls else {})
-
-    def allows(self, answer, **fields):
-        order = self.order(**fields)
-        for token in self.tokenizer.encode(f"{answer}<end>"):
-            if not order.matcher.allowed()[token]:
-                return False
-            if token in order.ends.tokens:
-                return True
-            order.matcher.accept(token)
-
-    def ramble(self, rng, **fields):
-        """Any answer that the grammar allows. It leans to what ends a string."""
-        order, tokens = self.order(**fields), []
-        closing = self.tokenizer.encode('"}]')
-        while not (order.matcher.finished or set(tokens[-1:]) & order.ends.tokens):
-            allowed = order.matcher.allowed().nonzero()[:, 0].tolist()
-            ending = [token for token in allowed if token in closing or token > 256]
-            tokens.append(rng.choice(ending if ending and rng.random() < 0.3 else allowed))
-            order.matcher.accept(tokens[-1])
-        return tokens
 
 
 @each_family
 def test_calls_are_read_and_the_grammar_allows_them(family):
     chat, calls = Chat(family.tokenizer()), [("weather", ARGUMENTS), ("now", {})]
-    assert chat.orders.style.calls.name == family.convention
+    assert chat.orders.chats.style.calls.name == family.convention
     one, two = family.first + family.last, family.first + (family.second or "") + family.last
     assert chat.read(one, tools=TOOLS) == {"calls": calls[:1]}
     assert chat.read(two, tools=TOOLS) == {"calls": calls[: 1 + bool(family.second)]}
@@ -208,8 +153,7 @@ def round_trip():
 @each_family
 def test_calls_results_and_reasoning_reach_the_template(family):
     prompt = Chat(family.tokenizer()).prompt(round_trip(), reasoning_effort="high")
-    in_turns = family in (LLAMA, GPT_OSS)
-    words = ["high", "weather", *(("rain", "now") if in_turns else ("now", "rain")), "noon"]
+    words = ["high", "weather", "now", "rain", "noon"]
     assert sorted(words, key=prompt.index) == words and "Hmm" in prompt
     assert ("call_now" in prompt) == ("Mistral" not in family.convention)
 
@@ -227,11 +171,14 @@ def test_a_template_that_skips_calls_gets_them_with_their_marker():
 
 
 def test_earlier_reasoning_is_a_part_of_the_content_where_the_template_wants_that():
-    parts = "{% for p in messages[1].content %}{{ p['thinking'] }}/{{ p['text'] }}{% endfor %}"
-    said = {"role": "assistant", "content": "Four", "reasoning_content": "Add"}
-    assert (
-        Chat(byte_tokenizer(parts + "[/THINK]")).prompt([USER, said, USER]) == "Add//Four[/THINK]"
+    template = (
+        "{% for m in messages %}{{ m.reasoning_content }}"
+        "{% if m.content is string %}{{ m.content }}"
+        "{% else %}{% for p in m.content %}{{ p['thinking'] }}/{{ p['text'] }}{% endfor %}"
+        "{% endif %}{% endfor %}{# [/THINK] #}"
     )
+    said = {"role": "assistant", "content": "Four", "reasoning_content": "Add"}
+    assert Chat(byte_tokenizer(template)).prompt([USER, said, USER]) == "HiAdd//FourHi"
 
 
 def test_variables_reach_the_template():

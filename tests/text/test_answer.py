@@ -4,7 +4,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 from transformers import ByT5Tokenizer, GenerationConfig, PreTrainedTokenizerFast
 
-from kvstream_torch._text.answer import Answer, Ends, Mark
+from kvstream_torch._text.answer import Answer, Ends
+from kvstream_torch._text.stops import Mark
 from tests.hf.tokenizer import byte_tokenizer
 
 
@@ -44,8 +45,8 @@ def test_a_sentencepiece_space_is_kept_within_a_text_and_dropped_at_its_start():
     assert streamed(tokenizer, [1, 0, 2, 3, 4, 3, 4, 1]) == "one twoéé one"
     assert streamed(tokenizer, [2], follows=[1, 0]) == " two"
     assert streamed(tokenizer, [3, 4, 2], follows=[1, 3, 4]) == "é two"
-    assert streamed(tokenizer, [2], follows=[1, 3]) == "two"  # after half a character
-    assert streamed(tokenizer, [3, 4, 3, 2, 1]) == "é\ufffd two one"
+    assert streamed(tokenizer, [2], follows=[1, 3]) == " two"  # after half a character
+    assert streamed(tokenizer, [3, 4, 3, 2, 1]) == "é\ufffd\ufffd two one"
 
 
 def test_a_tokenizer_written_in_python():
@@ -81,7 +82,7 @@ def test_it_ends_wherever_the_checkpoint_says(marked, config, text):
 
 def test_a_mark_comes_alone_and_no_part_of_it_is_a_stop(marked):
     pieces = []
-    answer = Answer(marked, pieces.append, Ends(strings=("call", "x!")), marks={259})
+    answer = Answer(marked, pieces.append, Ends(strings=("call", "x!")), marks={259: "<call>"})
     assert any(map(answer.add, marked.encode("x<call><a>a call")))
     assert [(piece, isinstance(piece, Mark)) for piece in pieces] == [
         ("x", False),

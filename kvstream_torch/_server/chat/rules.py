@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..errors import ApiError
-from ..grammar import SPACE, Lark
+from ..grammar import SPACE, Lark, enforceable
 from ..protocol import ChatRequest, ResponseFormat, Tool
 from ..schema import Schema
 from .calls import HARMONY, Tools
@@ -42,6 +42,17 @@ class ReplyRules(NamedTuple):
         strict = any(schema.strict for schema in self.allowed.values())
         return bool(self.content or self.must_call or strict or self.allowed != self.offered)
 
+    def enforced(self) -> "ReplyRules":
+        """With the schemas as a grammar can hold the model to them."""
+        allowed = {}
+        for name, schema in self.allowed.items():
+            try:
+                allowed[name] = enforceable(schema)
+            except ValueError as error:
+                raise ValueError(f"in the tool {name}, {error}") from None
+        content = self.content and enforceable(self.content)
+        return self._replace(content=content, offered={**self.offered, **allowed}, allowed=allowed)
+
     def grammar(self, style: Style, begun: str | None, may_think: bool) -> str:
         """`begun` is the field that the prompt has opened."""
         lark = Lark(style.marks)
@@ -52,7 +63,7 @@ class ReplyRules(NamedTuple):
             start = f"{lark.until(thinking.closes)} {SPACE}"
         elif thinking and may_think and not begun:
             opens = lark.marked(thinking.opens + thinking.label)
-            start = f"({opens} {lark.until(thinking.closes)} {SPACE})?"
+            start = rf'("\n"? {opens} {lark.until(thinking.closes)} {SPACE})?'
         return lark.grammar(f"{start} {self._after_thinking(lark, style)}")
 
     def _after_thinking(self, lark: Lark, style: Style) -> str:

@@ -1,14 +1,12 @@
 """A model's way of parting an answer into reasoning, content and calls, found from its template."""
 
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from ..._text.decoder import special_tokens
 from ..._text.template import Template
 from ..schema import Schema
 from .calls import CONVENTIONS, HARMONY, Convention, ParsedCall, Tools
-
-_STAND_INS = [chr(code) for code in range(0xFDD8, 0xFDF0)]  # noncharacters, which no text holds
 
 
 class Thinking(NamedTuple):
@@ -24,6 +22,18 @@ _THINKING = (
     Thinking("<|channel>", "<channel|>", "thought"),
 )
 _SAMPLE = ParsedCall("sample_tool", {"count": 3, "place": "Oslo"})
+_SAMPLE_PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "count": {"type": "integer", "description": "How many."},
+        "place": {"type": "string", "description": "Where."},
+    },
+    "required": ["count", "place"],
+}
+SAMPLE_TOOL: dict[str, Any] = {
+    "type": "function",
+    "function": {"name": _SAMPLE.name, "description": "A tool.", "parameters": _SAMPLE_PARAMETERS},
+}
 
 
 @dataclass(frozen=True)
@@ -31,35 +41,23 @@ class Style:
     thinking: Thinking | None
     calls: Convention | None
     marks: dict[str, int]  # the token of each marker that has one
+    prelude: str = ""  # Jinja that writes earlier calls, for a template that does not
 
     @classmethod
     def of(cls, tokenizer: Any) -> "Style":
         source, added = Template(tokenizer).source, tokenizer.get_added_vocab()
         known = [each for each in _THINKING if each.closes in source]
         known += [each for each in _THINKING if each.opens in added and each.closes in added]
-        calls = next((each for each in CONVENTIONS if _is_used(each, tokenizer)), None)
-        return cls.having(known[0] if known else None, calls, added)
-
-    @classmethod
-    def having(
-        cls, thinking: Thinking | None, calls: Convention | None, tokens: dict[str, int]
-    ) -> "Style":
-        markers = [*(thinking[:2] if thinking else ()), *(calls.markers if calls else ())]
-        return cls(thinking, calls, {each: tokens[each] for each in markers if each in tokens})
+        calls, prelude = _convention(tokenizer) if source else (None, "")
+        style = cls(known[0] if known else None, calls, {}, prelude)
+        marks = {each: added[each] for each in style._markers if _has_token(each, tokenizer)}
+        return replace(style, marks=marks)
 
     def without_tools(self) -> "Style":
-        return self if self.calls is HARMONY else self.having(self.thinking, None, self.marks)
-
-    @property
-    def stand_ins(self) -> dict[str, str]:
-        """The parser sees a character in place of each marker's token. So a marker that the
-        model spells with ordinary tokens, as when it quotes the user, stays text."""
-        return dict(zip(self.marks, _STAND_INS, strict=False))
-
-    def disguised(self, text: str) -> str:
-        for marker, character in self.stand_ins.items():
-            text = text.replace(marker, character)
-        return text
+        if self.calls is HARMONY:
+            return self
+        style = replace(self, calls=None)
+        return replace(style, marks={k: v for k, v in self.marks.items() if k in style._markers})
 
     def opening(self, part: str) -> str:
         """What a model writes to begin `part`: "reasoning_content" or "content"."""
@@ -68,64 +66,62 @@ class Style:
         thinking = self.thinking if part != "content" else None
         return thinking.opens + thinking.label if thinking else ""
 
-    def response_template(self) -> dict[str, Any]:
-        """For transformers' parser. A call's body stays text, since a model may garble it."""
-
-        def pattern(marker: str) -> str:
-            return re.escape(self.disguised(marker))
-
-        regions: dict[str, tuple[str, str]] = {"content": ("", "")}  # what opens and closes each
-        if (calls := self.calls) is HARMONY:
-            channel, message, end = map(pattern, ("<|channel|>", "<|message|>", "<|end|>"))
-            kind = f"(?: ?(?:{pattern('<|constrain|>')})?\\w+)?"
-            regions["content"] = f"{channel}(?:final|commentary){kind}{message}", end
-            regions["reasoning_content"] = f"{channel}analysis{message}", end
-            regions["call"] = pattern(HARMONY.opens), end
-        else:
-            if thinking := self.thinking:
-                start = "" if thinking.opens in self.marks else r"\A"
-                opens = rf"{start}\s*{pattern(thinking.opens)}{thinking.label}\s*"
-                regions["reasoning_content"] = opens, rf"\s*{pattern(thinking.closes)}\s*"
-            if calls and not calls.opens:
-                regions["call"] = r'\A\s*(?=\{\s*"(?:name|type)")', ""
-            elif calls:
-                opens = pattern(calls.opens)
-                closes = rf"{pattern(calls.closes)}\s*" if calls.closes else f"(?={opens})"
-                regions["call"] = rf"\s*{opens}", closes
-        fields = {
-            name: {"content_args": {"strip": False}}
-            | {k: v for k, v in zip(("open_pattern", "close_pattern"), ends, strict=True) if v}
-            for name, ends in regions.items()
-        }
-        return {"start_anchor_pattern": r"\A", "fields": fields}
+    @property
+    def _markers(self) -> list[str]:
+        thinking = self.thinking[:2] if self.thinking else ()
+        return [*thinking, *(self.calls.markers if self.calls else ())]
 
 
-def _is_used(convention: Convention, tokenizer: Any) -> bool:
-    """Whether it reads back a sample call, as the model's own template writes that."""
-    template = Template(tokenizer, prelude=convention.prelude)
-    if convention.opens not in template.source:
-        return False
-    kinds = {"count": {"type": "integer"}, "place": {"type": "string"}}
-    properties = {key: kind | {"description": key} for key, kind in kinds.items()}
-    parameters = {"type": "object", "properties": properties, "required": list(kinds)}
-    function = {"name": _SAMPLE.name, "description": "A tool.", "parameters": parameters}
-    call = {"id": "sample123", "type": "function", "function": _SAMPLE._asdict()}
+def _has_token(marker: str, tokenizer: Any) -> bool:
+    """A normalised token stands for the marker only after a space, so a model has learned to
+    write the marker in both ways. It is read as text."""
+    token = tokenizer.get_added_vocab().get(marker)
+    return token in special_tokens(tokenizer) or token in tokenizer.encode(f"a{marker}")
 
-    def answering(**fields: Any) -> str:
-        messages = [{"role": "user", "content": "Use the tool."}, {"role": "assistant", **fields}]
-        return template.text(messages, [{"type": "function", "function": function}])
 
-    try:
-        text = answering(content="", tool_calls=[call])
-        if convention.opens:
-            start = text.rfind(convention.opens) + len(convention.opens)
-        else:  # it must stand where an answer would, or it has a marker that we do not know
-            start = answering(content=_SAMPLE.name).rfind(_SAMPLE.name)
-    except ValueError:
-        return False
+def _convention(tokenizer: Any) -> tuple[Convention | None, str]:
+    """The one that reads back a sample call as the model's own template writes it, and the
+    prelude that the template needs for that."""
+    plain = Template(tokenizer)
+    for convention in CONVENTIONS:
+        if convention.opens in plain.source and _is_written(convention, plain):
+            return convention, ""
+    text = _with_call(plain)
+    if _SAMPLE.name not in text or _SAMPLE.arguments["place"] in text:
+        return None, ""
+    # The template shows the tools, and leaves the calls out.
+    named = [each for each in CONVENTIONS if each.written and each.opens in plain.source]
+    named += [each for each in CONVENTIONS if each.written and _has_token(each.opens, tokenizer)]
+    for convention in named:
+        if _is_written(convention, Template(tokenizer, prelude=convention.prelude)):
+            return convention, convention.prelude
+    return None, ""
+
+
+def _is_written(convention: Convention, template: Template) -> bool:
+    text = _with_call(template)
+    if convention.opens:
+        start = text.rfind(convention.opens) + len(convention.opens)
+    else:  # it must stand where an answer would, or it has a marker that we do not know
+        start = _answering(template, content=_SAMPLE.name).rfind(_SAMPLE.name)
     # The call is the last thing written, and what ends the turn follows it.
-    tools, ends = {_SAMPLE.name: Schema(parameters)}, range(start, min(len(text), start + 500) + 1)
+    tools = {_SAMPLE.name: Schema(_SAMPLE_PARAMETERS)}
+    ends = range(start, min(len(text), start + 500) + 1)
     return any(_reads(convention, text[start:end], tools) for end in ends)
+
+
+def _with_call(template: Template) -> str:
+    call = {"id": "sample123", "type": "function", "function": _SAMPLE._asdict()}
+    return _answering(template, content="", tool_calls=[call])
+
+
+def _answering(template: Template, **fields: Any) -> str:
+    """Empty if the template refuses."""
+    messages = [{"role": "user", "content": "Use the tool."}, {"role": "assistant", **fields}]
+    try:
+        return template.text(messages, [SAMPLE_TOOL])
+    except ValueError:
+        return ""
 
 
 def _reads(convention: Convention, body: str, tools: Tools) -> bool:
