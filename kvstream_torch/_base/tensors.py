@@ -21,13 +21,16 @@ def widened(tensor: Tensor, dim: int, size: int, fill: int = 0) -> Tensor:
     return wider
 
 
-def reordered(tensor: Tensor, rows: Tensor) -> Tensor:
-    """`tensor[rows]`, in place where the shape allows it, so that a CUDA graph stays valid."""
-    return tensor.copy_(tensor[rows]) if len(rows) == len(tensor) else tensor[rows]
-
-
 def on_device(values: Sequence[Any], device: torch.device, dtype: torch.dtype) -> Tensor:
     return sent(torch.tensor(values, dtype=dtype, device="cpu"), device)
+
+
+def pinned_for(tensor: Tensor, device: torch.device) -> Tensor:
+    """In pinned RAM, if a copy to or from that device needs it and some can still be pinned."""
+    if device.type == "cuda":
+        with suppress(RuntimeError):
+            return tensor.pin_memory()
+    return tensor
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
@@ -35,11 +38,8 @@ def sent(tensor: Tensor, device: torch.device) -> Tensor:
     can be pinned, it waits."""
     if device.type != "cuda" or not tensor.is_cpu:
         return tensor.to(device)
-    try:
-        staged = tensor.pin_memory()
-    except RuntimeError:
-        return tensor.to(device)
-    return staged.to(device, non_blocking=True)
+    staged = pinned_for(tensor, device)
+    return staged.to(device, non_blocking=staged.is_pinned())
 
 
 def fetched(tensor: Tensor) -> Tensor:

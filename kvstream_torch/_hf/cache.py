@@ -15,12 +15,11 @@ from .._stream.stream import KVStream
 from . import layers as streamed
 from . import saved, support
 from .contents import Contents
-from .identity import unwrapped
+from .identity import Origin, unwrapped
 from .layered import LayeredCache
 from .layers import StreamedLayer
 from .passes import Passes
 from .seams import install
-from .traits import Traits
 
 
 class StreamingCache(LayeredCache):
@@ -28,17 +27,23 @@ class StreamingCache(LayeredCache):
 
     Sliding and recurrent layers keep their stock caches, and the model is left as it was. A
     forward pass, `crop`, `reset` and a reordering each change every layer or none.
+
+    A model with hooks, or with a replaced `forward`, may make other keys from the same tokens, so
+    `keep_prefix` keeps nothing and `load` refuses. `trust_hooks` says that they only watch.
     """
 
-    def __init__(self, model: Any, **options: Any) -> None:
+    def __init__(self, model: Any, *, trust_hooks: bool = False, **options: Any) -> None:
         parsed, model = Options.parse(**options), unwrapped(model)
         layers, config = support.stock_layers(model), support.text_config(model)
         passes = Passes(model.config.model_type)
         layers = [_our_layer(layer, config, i, parsed, passes) for i, layer in enumerate(layers)]
+        for layer in layers:
+            if isinstance(layer, StreamedLayer):
+                layer.expect_rank(support.tensor_parallel_rank(model))
         for index, module in support.latent_modules(model).items():
             if index < len(layers) and isinstance(layers[index], StreamedLayer):
                 layers[index].expect_latent(*support.latent_shape(module))
-        super().__init__(Contents(model, Traits.of(model), parsed, layers, passes))
+        super().__init__(Contents(Origin(model, trust_hooks), parsed, layers, passes))
         install(model)
         if not self.contents.streamed:
             warnings.warn(
@@ -70,7 +75,7 @@ class StreamingCache(LayeredCache):
             )
         contents = self.contents
         length, kept = contents.checked_length(), 0
-        if len(ids) == len(contents.history.ids):
+        if length and len(ids) == len(contents.history.ids) and contents.origin.is_current():
             reusable = contents.reusable(contents.traits.regime(ids.shape[1]))
             kept = contents.history.agreement(ids[:, : min(reusable, ids.shape[1] - 1)])
         goes_back = kept == length or all(_can_crop(x, length - kept) for x in contents.stateful)
@@ -91,9 +96,9 @@ class StreamingCache(LayeredCache):
         saved.save_cache(self, path)
 
     @classmethod
-    def load(cls, path: StrPath, model: Any, **options: Any) -> Self:
+    def load(cls, path: StrPath, model: Any, *, trust_hooks: bool = False, **options: Any) -> Self:
         """Resumes a saved cache. Options default to the saved; `format` and `page` are fixed."""
-        return saved.load_cache(cls, path, model, options)
+        return saved.load_cache(cls, path, model, trust_hooks, options)
 
 
 def _our_layer(stock: Any, config: Any, index: int, options: Options, passes: Passes) -> Any:

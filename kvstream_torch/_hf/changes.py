@@ -1,14 +1,15 @@
 """Copies of a layer's state, so that a change to several layers can be taken back."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from copy import copy
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-Step = Callable[[], object]  # harmless if it runs twice
+from .._stream.commit import Change
+
 State = dict[str, Any]
 # transformers' layers write these tensors in place, so they must be cloned.
 _WRITTEN = frozenset(("conv_states", "recurrent_states", "cumulative_length_linear"))
@@ -24,16 +25,18 @@ class _Detached(dict[str, Any]):
     edits: list[tuple[str, Tensor, int]]  # torch's count for each shared tensor, when it was taken
 
 
-def detached(state: State) -> State:
-    """A layer's attributes, safe from what its methods do next."""
+def detached(state: State, deferred: bool = False) -> State:
+    """A layer's attributes, safe from what its methods do next. The recurrent states are not
+    copied if writing them is `deferred`."""
     safe = _Detached(state)
     safe.edits = []
     for name, value in state.items():
-        if name in _WRITTEN:
+        is_replaced = name in _REPLACED or (deferred and name == "recurrent_states")
+        if name in _WRITTEN and not is_replaced:
             safe[name] = _cloned(value)
         elif name in _APPENDED:
             safe[name] = _cloned(value, tensors=False)
-        elif name in _REPLACED:
+        elif is_replaced:
             safe[name] = _cloned(value, tensors=False)
             safe.edits += [(name, t, t._version) for t in _tensors(value) if not t.is_inference()]
         elif isinstance(value, dict | list | Tensor):
@@ -47,7 +50,7 @@ def detached(state: State) -> State:
     return safe
 
 
-def put_back(layer: Any, state: State) -> Step:
+def put_back(layer: Any, state: State) -> Change:
     return partial(_put_back, layer, state)
 
 

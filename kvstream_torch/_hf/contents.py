@@ -10,39 +10,41 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
 from .._base.options import Options
-from .._stream.journal import Journal
+from .._base.tensors import working_on
+from .._stream.checks import checked_order
+from .._stream.commit import Change, attempt, commit
+from .._stream.lockstep import Lockstep
 from .._stream.snapshot import Snapshot
-from .._stream.stream import KVStream, together
+from .._stream.stream import KVStream, unite
 from .changes import detached, put_back
 from .history import History
 from .identity import ModelState, Origin
 from .layers import StreamedLayer
-from .passes import Passes
+from .passes import Pass, Passes
 from .states import State, is_stateless, present_state, set_state, state_names
 from .support import is_recurrent, layer_devices
 from .traits import Traits
 
 Forward = Callable[..., Any]  # a call of the model, by keywords
-Driver = Callable[[Forward, dict[str, Any]], Any]
 
 
 class Contents:
     """Keeps the layers and the history at one length, whatever fails or is interrupted."""
 
-    def __init__(
-        self, model: Any, traits: Traits, options: Options, layers: list[Any], passes: Passes
-    ) -> None:
-        self.traits, self.options, self.layers, self.passes = traits, options, layers, passes
-        self.origin, self.history = Origin(model), History(model.device)
-        self.journal = Journal()  # of forward passes; notes that outlast one could not be undone
-        self.driver: Driver | None = None  # makes `generate`'s calls of the model, under `enable`
+    def __init__(self, origin: Origin, options: Options, layers: list[Any], passes: Passes) -> None:
+        self.origin, self.options, self.layers, self.passes = origin, options, layers, passes
+        self.traits, self.history = Traits.of(origin.model), History(origin.model.device)
+        self.driver: Any = None  # makes `generate`'s calls of the model, under `enable`
         self.prompt_length = 0  # of the prompt that is being read, or 0
         self.rotated_as = 0  # the length whose rotation its chunks get, if that is not the usual
+        self._changing = False  # if this outlasts a change, that could not be undone
+        self._apart = 1  # how many caches the streams were in when they were last united
+        self._steps_defer = False  # the last decoding step wrote no recurrent state in place
         self.sort_layers()
 
     def __getstate__(self) -> dict[str, Any]:
         self.take_back()  # a copy of a lent tensor would not remember its edits
-        return vars(self) | {"driver": None}
+        return vars(self) | {"driver": None, "_apart": 1}
 
     def sort_layers(self) -> None:
         """Takes stock of the layers, which must be empty."""
@@ -62,6 +64,11 @@ class Contents:
         self.take_back()
         layers = enumerate(self.layers)
         return {i: layer.stream for i, layer in layers if isinstance(layer, StreamedLayer)}
+
+    @property
+    def rows(self) -> list[Lockstep]:
+        """The caches that the streams show: one for each device, once they are united."""
+        return list(dict.fromkeys(layer.rows for layer in self.streamed if layer.rows))
 
     @property
     def length(self) -> int:
@@ -117,7 +124,7 @@ class Contents:
         """The length, once every layer is known to have it."""
         self.take_back()
         length = self.length
-        if self.journal.undos and self.passes.current is None:
+        if self.passes.current is None and (self._changing or any(r.cache.plan for r in self.rows)):
             cause = "a change to this cache could not be undone"
         elif self.streamed and any(layer.get_seq_length() != length for layer in self.attending):
             cause = (
@@ -169,8 +176,7 @@ class Contents:
         """Makes the cache hold ids [batch, length], from each row's snapshots. `made_by` is the
         model's state and the rotation. `real` is like `ids`, and False for padding."""
 
-        def fill() -> None:
-            self.journal.on_failure(self._empty, True)
+        def fill() -> list[Change]:
             if self.length:  # an empty one may have been told to record its past
                 self._empty(keep_reserve=True)
             for index in self.streams:
@@ -181,70 +187,157 @@ class Contents:
                 set_state(self.layers[index], state, ids.shape[1], devices.get(index, model.device))
             self.history.record(0, ids.to(self.history.ids.device), True, made_by[1])
             self.origin.mark(made_by[0])
+            self.unite()
+            return []
 
-        self.journal.run(fill)
+        self._change(fill, partial(self._empty, True))
+
+    def unite(self) -> None:
+        """Makes the streams views of one cache. Each begins in its own, since only its first keys
+        show its shape and device, and goes back to one when it is changed alone."""
+        if len(self.rows) <= self._apart:
+            return
+        sets: dict[Lockstep, dict[int, KVStream]] = {}
+        for index, layer in enumerate(self.layers):
+            if isinstance(layer, StreamedLayer) and (own := layer.rows):
+                leader = next((rows for rows in sets if rows is own or rows.agrees(own)), own)
+                sets.setdefault(leader, {})[index] = layer.stream
+        for leader, streams in sets.items():
+            if len(streams) > len(leader.cache.layers):
+                unite(streams)
+        self._apart = len(sets)
+
+    def run_pass(self, start: int, tokens: int, current: Pass, forward: Callable[[], None]) -> None:
+        """The lengths move, and recurrent states are written, only once `forward` has returned."""
+        passes = self.passes
+        self.unite()
+        held = self.rows if start else []
+        current.deferred = {} if start and not self.records_past else None
+
+        def end() -> None:
+            passes.current = None
+            for rows in held:
+                rows.held = False
+
+        def run() -> list[Change]:
+            passes.current = current
+            for rows in held:
+                rows.held = True
+            forward()
+            if not start:
+                self.unite()
+            if tokens == 1:
+                self._steps_defer = self._deferred_all(current)
+            moves = [change for rows in held for change in rows.completion()]
+            return [*moves, *self._state_writes(current), end]
+
+        if not start:  # the batch size and dtype are then free again
+            return self._change(run, end, partial(self._empty, True))
+        stock = self._restoring(tokens == 1 and self._steps_defer and current.deferred is not None)
+        streams = [partial(rows.return_to, start) for rows in held]
+        self._change(run, end, *streams, partial(self.history.forget, start), *stock)
+
+    def defer_state(self, state: Any, layer: int, number: int) -> Tensor | None:
+        """Lets a new recurrent state stand in for the old one until the pass ends, so that no copy
+        is needed to undo the pass. Returns None if it cannot."""
+        current, states = self.passes.current, self.layers[layer].recurrent_states
+        if current is None or current.deferred is None or states[number] is None:
+            return None
+        old = current.deferred.setdefault((layer, number), states[number])
+        states[number] = (state if isinstance(state, Tensor) else state[-1]).to(old).view_as(old)
+        return states[number]
+
+    def _deferred_all(self, current: Pass) -> bool:
+        """Some models' kernels write the cache's own state, and they hand in no new one."""
+        deferred = current.deferred or {}
+        return all(
+            (old := deferred.get((index, number))) is not None and old.data_ptr() != new.data_ptr()
+            for index, layer in enumerate(self.layers)
+            for number, new in getattr(layer, "recurrent_states", {}).items()
+            if new is not None
+        )
+
+    def _state_writes(self, current: Pass) -> Iterator[Change]:
+        """In place, as transformers would, since a graph may hold the address."""
+        for (layer, number), old in (current.deferred or {}).items():
+            states = self.layers[layer].recurrent_states
+            yield partial(old.copy_, states[number])
+            yield partial(states.__setitem__, number, old)
 
     def reserve(self, tokens: int, recapture: bool) -> None:
         tokens, history = max(tokens, self.passes.reserved), self.history
-
-        def grow(journal: Journal) -> None:
-            for layer in self.streamed:
-                if not layer.batch:
-                    journal.keep_attributes(layer.stream)
-                layer.stream.reserve(tokens, recapture=recapture)
-            history.fit(len(history.ids), tokens, history.ids.device)
-
-        together(self.streams.values(), grow)
+        self.take_back()
+        self.unite()
+        for stream in {layer.rows or layer: layer.stream for layer in self.streamed}.values():
+            stream.reserve(tokens, recapture=recapture)
+        history.fit(len(history.ids), tokens, history.ids.device)
         self._set_reserved(tokens)
 
     def crop(self, count: int) -> None:
         if not count:  # `generate` asks at every captured step, so this must not ask the device
             if self.records_past:
-                self._change(lambda layer: layer.crop(0), lambda journal: None)
+                self._change_layers(lambda layer: layer.crop(0), lambda rows: [], list)
             return
         length = self.checked_length()
         count = min(count, length) if self.attending else count
-        cut = partial(self.history.crop, max(length - count, 0), length)
-        self._change(lambda layer: layer.crop(-count), cut)
+        kept = max(length - count, 0)
+        self._change_layers(
+            lambda layer: layer.crop(-count),
+            lambda rows: rows.truncation(kept),
+            lambda: [partial(self.history.forget, kept)],
+        )
 
     def reorder(self, choose: Callable[[int], Tensor]) -> None:
         """`choose(batch)` says which row each row becomes a copy of."""
         if self.checked_length():
-            rows = choose(self.batch).cpu()  # one wait, and not one for each layer
-            history = partial(self.history.reorder, rows, self.batch)
-            self._change(lambda layer: layer.reorder_cache(rows), history)
+            batch = self.batch
+            chosen = choose(batch).cpu()  # one wait, and not one for each layer
+            order = checked_order(chosen, batch)
+            self._change_layers(
+                lambda layer: layer.reorder_cache(chosen),
+                lambda rows: rows.reordering(order),
+                lambda: [self.history.reordering(chosen, batch)],
+            )
 
     def clear(self, keep_reserve: bool = False) -> None:
-        """Once begun it is finished, even if it is interrupted."""
-
-        def empty() -> None:
-            self.journal.on_failure(self._empty, keep_reserve)
-            self._empty(keep_reserve)
-
-        self.journal = Journal()
-        self.journal.run(empty)
-
-    def note_pass(self, start: int) -> None:
-        """Tells the running journal how to undo a forward pass that begins at this length."""
-        journal = self.journal
-        if not start:  # the batch size and dtype are then free again
-            return journal.on_failure(self._empty, True)
-        journal.on_failure(self.history.forget, start)
-        self._note_states(journal)
-        journal.on_failure(self._truncate_streams, start)
+        commit([partial(self._empty, keep_reserve)])
 
     def take_back(self) -> None:
         """Stores any edits to the keys and values that a caller has looked at."""
-        if self.passes.lent:
+        if self.passes.lent and self.passes.current is None:
             self._end_loans()
 
-    def _truncate_streams(self, length: int) -> None:
-        for layer in self.streamed:
-            layer.stream.truncate(length)
+    def _change(self, prepare: Callable[[], list[Change]], *undo: Change) -> None:
+        def begin() -> list[Change]:
+            self._changing = True
+            return [*prepare(), settle]
 
-    def _note_states(self, journal: Journal) -> None:
-        for layer in self.stateful:
-            journal.on_failure(put_back(layer, detached(vars(layer))))
+        settle = partial(setattr, self, "_changing", False)
+        attempt(begin, *undo, settle)
+
+    def _change_layers(
+        self,
+        stock: Callable[[Any], None],
+        streams: Callable[[Lockstep], list[Change]],
+        history: Callable[[], list[Change]],
+    ) -> None:
+        """What transformers' layers hold changes at once, and is put back if anything fails."""
+
+        def prepare() -> list[Change]:
+            self.passes.together = True
+            for layer in self.stateful:
+                stock(layer)
+            changes = history()
+            for rows in self.rows:
+                with working_on(rows.device):
+                    changes += streams(rows)
+            return [*changes, end]
+
+        end = partial(setattr, self.passes, "together", False)
+        self._change(prepare, end, *self._restoring())
+
+    def _restoring(self, deferred: bool = False) -> list[Change]:
+        return [put_back(layer, detached(vars(layer), deferred)) for layer in self.stateful]
 
     def _empty(self, keep_reserve: bool) -> None:
         # On transformers 5.17 a stock layer's own reset zeroes its tokens, and keeps them.
@@ -261,17 +354,7 @@ class Contents:
         self.history = History(self.history.ids.device)
         self.history.fit(1, reserved, self.history.ids.device)
         self._set_reserved(reserved)
-
-    def _change(self, each: Callable[[Any], None], history: Callable[[Journal], None]) -> None:
-        """Changes each layer and the history, or undoes it all."""
-
-        def change(journal: Journal) -> None:
-            self._note_states(journal)
-            for layer in self.layers:
-                each(layer)
-            history(journal)
-
-        together((layer.stream for layer in self.streamed), change)
+        self._changing, self._apart = False, 1
 
     def _set_reserved(self, tokens: int) -> None:
         self.passes.reserved = tokens

@@ -1,6 +1,5 @@
 """A forward pass with a StreamingCache: its one beginning, and its one end."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -31,43 +30,51 @@ def run_pass(
     kwargs: dict[str, Any],
 ) -> Any:
     """Runs `forward`. If it raises, or is interrupted, the cache holds what it held before."""
-    passes = contents.passes
-    compiling = torch.compiler.is_compiling()
+    passes, compiling = contents.passes, torch.compiler.is_compiling()
+    causal = _outputs_read(contents, model, kwargs)
     if compiling or _capturing():
         _check_last_graph(contents)
         try:
-            passes.current = Pass(on_device=not compiling)
+            passes.current = Pass(not compiling, causal)
             return _forward(contents, None, forward, model, args, kwargs)
         finally:
             passes.current = None
+            for rows in () if compiling else contents.rows:
+                rows.abort()  # a capture that has failed between layers ran nothing
 
     start, outputs = contents.checked_length(), []
-    _check_room(contents, start, args, kwargs)
-    if not start:
+    given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+    shapes = (each.shape[:2] for each in given if isinstance(each, Tensor) and each.dim() > 1)
+    rows, tokens = next(shapes, (0, 0))
+    if tokens > MAX_QUERIES:
+        _check_room(contents, rows, start + tokens, kwargs.get("attention_mask"))
+    if start:
+        contents.origin.note_pass()
+    else:
         contents.origin.mark()
-
-    def undoable() -> None:
-        contents.note_pass(start)
-        contents.journal.on_failure(setattr, passes, "current", None)
-        passes.current = Pass(on_device=False)
-        outputs.append(_forward(contents, start, forward, model, args, kwargs))
-        passes.current = None
-
-    contents.journal.run(undoable)
-    if (labels := kwargs.get("labels")) is not None:
-        _warn_of_looking_ahead(contents, labels.shape[-1])
+    contents.run_pass(
+        start,
+        tokens,
+        Pass(False, causal),
+        lambda: outputs.append(_forward(contents, start, forward, model, args, kwargs)),
+    )
     return outputs[0]
 
 
-def _check_room(
-    contents: Contents, start: int, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> None:
+def _outputs_read(contents: Contents, model: Any, kwargs: dict[str, Any]) -> int:
+    """For how many of its last tokens the caller gets a result, or 0 for all."""
+    states = kwargs.get("output_hidden_states")
+    if states is None:
+        states = getattr(getattr(model, "config", None), "output_hidden_states", False)
+    if states or kwargs.get("labels") is not None:
+        return 0
+    if (keep := kwargs.get("logits_to_keep")) is None:
+        return 1 if contents.prompt_length else 0  # a prompt, for a model without that argument
+    return 0 if isinstance(keep, Tensor) else int(keep)
+
+
+def _check_room(contents: Contents, rows: int, end: int, mask: Any) -> None:
     """Before a chunk is read, RAM must have room for it and for the rest of its prompt."""
-    given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
-    inputs = next((each for each in given if isinstance(each, Tensor) and each.dim() > 1), None)
-    if inputs is None or inputs.shape[1] <= MAX_QUERIES:
-        return
-    rows, end, mask = len(inputs), start + inputs.shape[1], kwargs.get("attention_mask")
     rest = max(contents.prompt_length - end, 0)
     cells = [end + rest] * rows
     if isinstance(mask, Tensor) and mask.shape == (rows, end):  # padding takes no memory
@@ -131,7 +138,7 @@ def _ids_alone(contents: Contents, args: tuple[Any, ...], kwargs: dict[str, Any]
     alone = traits.cache_holds_all_state and not any(isinstance(arg, Tensor) for arg in args[2:])
     for name, value in kwargs.items():
         idle = name in _BESIDE_IDS or (name in _MARKS and traits.takes_images)
-        if not idle and _has_tensor(value):
+        if not idle and has_tensor(value):
             alone = False
     return alone
 
@@ -146,22 +153,9 @@ def _record(contents: Contents, start: int | None, ids: Tensor, alone: bool) -> 
         history.record(start, ids, alone, traits.regime(max(length, contents.rotated_as)))
 
 
-def _has_tensor(value: Any) -> bool:
+def has_tensor(value: Any) -> bool:
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list | tuple):
-        return any(_has_tensor(part) for part in value)
+        return any(has_tensor(part) for part in value)
     return isinstance(value, Tensor)
-
-
-def _warn_of_looking_ahead(contents: Contents, tokens: int) -> None:
-    options = contents.options
-    selects = any(layer.options.limit for layer in contents.streamed)
-    past_budget = selects and contents.length > options.limit
-    if past_budget and options.prefill == "sparse" and tokens > 2 * MAX_QUERIES:
-        warnings.warn(
-            f"this loss is not that of decoding: past the budget of {options.limit} tokens, sparse "
-            "prefill lets later tokens help to choose what earlier ones attend to; score with "
-            'prefill="stepwise"',
-            stacklevel=2,
-        )

@@ -1,22 +1,24 @@
 """What `generate` must do differently, or refuse, when it is given a StreamingCache."""
 
 from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 import transformers
+from packaging.version import Version
 from torch import Tensor
-from transformers import GenerationMixin
 
 from .contents import Contents
+from .forward import has_tensor
 from .layered import LayeredCache
 from .support import refusal
 from .traits import CACHE_KEYWORDS, offset_holder
 
 # Phi-3 and prefix tuning swap the cache out of a step's inputs. Ours also travels under this name.
 BACKUP_KEYWORD = "kvstream_cache"
-# transformers 5.17 feeds a chunked prompt from its start, whatever the cache holds. The release
-# that mended this has the method named here.
-_CHUNKS_RESUME = hasattr(GenerationMixin, "_maybe_prepare_encoder_kwargs_for_generation")
+# Before this release, transformers feeds a chunked prompt from its start, whatever the cache holds.
+_CHUNKS_RESUME = Version(transformers.__version__) >= Version("5.21")
+_BY_POSITION = ("attention_mask", "position_ids")
 
 
 def begin(contents: Contents, model: Any) -> None:
@@ -28,13 +30,14 @@ def begin(contents: Contents, model: Any) -> None:
 
 def prefill(
     cache: LayeredCache,
-    own: Callable[[], Any],
+    own: Callable[..., Any],
     model: Any,
     ids: Tensor,
     config: Any,
     inputs: dict[str, Any],
 ) -> Any:
-    """Runs `own`, transformers' prefill. `inputs` is what every later step is made from too."""
+    """Runs `own(ids, config, inputs)`, transformers' prefill. Every later step is made from
+    `inputs` too."""
     contents, traits = cache.contents, cache.contents.traits
     if not inputs.get("use_cache", True) and config.max_length > ids.shape[1] + 1:
         reason = "with use_cache=False, generate feeds the whole sequence again at every step"
@@ -44,12 +47,6 @@ def prefill(
         _check_continues(contents, ids)
         if held <= traits.restarts_past < total:
             contents.clear(keep_reserve=True)
-    if contents.length and config.prefill_chunk_size and not _CHUNKS_RESUME:
-        raise ValueError(
-            "with prefill_chunk_size, this release of transformers feeds the prompt from its "
-            "start again, though the cache holds part of it; leave prefill_chunk_size out, or "
-            "upgrade transformers"
-        )
     if traits.restarts_past or "prepare_inputs_for_generation" in vars(model):
         inputs[BACKUP_KEYWORD] = cache
     if cache.is_compileable and model._valid_auto_compile_criteria(inputs, config):
@@ -61,11 +58,31 @@ def prefill(
     try:
         contents.passes.prompting = True
         with contents.reading(total, rotated):
-            outputs = own()
+            if start and config.prefill_chunk_size and not _CHUNKS_RESUME:
+                outputs = _resume_in_chunks(own, total - start, ids, config, inputs)
+            else:
+                outputs = own(ids, config, inputs)
     finally:
         contents.passes.prompting = False
     if traits.has_offsets and (holder := offset_holder(model)) is not None:
         contents.history.record_offset(start, holder.rope_deltas)
+    return outputs
+
+
+def _resume_in_chunks(
+    own: Callable[..., Any], new: int, ids: Tensor, config: Any, inputs: dict[str, Any]
+) -> Any:
+    """Reads each chunk of the last `new` tokens as a prompt of its own. With other inputs, such as
+    an image, it reads them all at once."""
+    size, config = config.prefill_chunk_size, copy(config)
+    config.prefill_chunk_size = None
+    if any(has_tensor(value) for name, value in inputs.items() if name not in _BY_POSITION):
+        return own(ids, config, inputs)
+    config._mask_length = -1  # so that no chunk is taken for the whole prompt
+    for start in range(-new, 0, size):
+        end = min(start + size, 0) or None
+        cut = {n: inputs[n][..., :end] for n in _BY_POSITION if inputs.get(n) is not None}
+        outputs = own(ids[:, start:end], config, inputs | cut)
     return outputs
 
 

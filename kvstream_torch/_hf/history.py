@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._stream.journal import Journal
+from .._stream.commit import Change, assignment
 
 _UNKNOWN = -1
 _EXTRA_ROOM = 1024  # positions of room beyond those asked for
@@ -77,22 +77,14 @@ class History:
     def forget_ids(self) -> None:
         self.ids.fill_(_UNKNOWN)
 
-    def reorder(self, rows: Tensor, batch: int, journal: Journal) -> None:
+    def reordering(self, rows: Tensor, batch: int) -> Change:
         def pick(tensor: Tensor) -> Tensor:  # `generate` makes offsets before it repeats rows
             return tensor[rows.to(tensor.device) * len(tensor) // batch]
 
-        journal.keep_attributes(self)
         ids = pick(self.ids)
         if len(ids) != len(self.ids):
-            self.ids = _blank(len(ids), ids.shape[1], ids.device)
-        journal.keep_contents(self.ids)
-        self.ids.copy_(ids)  # in place, since a graph may hold the address
-        self.offsets = [(start, pick(offset)) for start, offset in self.offsets]
-
-    def crop(self, length: int, end: int, journal: Journal) -> None:
-        journal.keep_attributes(self)
-        journal.keep_contents(self.ids[:, length:end])
-        self.forget(length)
+            ids = _blank(len(ids), ids.shape[1], ids.device).copy_(ids)
+        return assignment(self, ids=ids, offsets=[(at, pick(own)) for at, own in self.offsets])
 
     def _read(self, length: int) -> Tensor:
         """A copy in RAM, [batch, length], negative where the id alone does not make the keys."""

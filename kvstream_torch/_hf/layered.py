@@ -46,6 +46,13 @@ class LayeredCache(Cache):
                 contents.origin.mark()
         return self.layers[layer_idx].update(key_states, value_states, *args, **kwargs)
 
+    def update_recurrent_state(
+        self, recurrent_states: Any, layer_idx: int, state_idx: int = 0, **kwargs: Any
+    ) -> Any:
+        if (state := self.contents.defer_state(recurrent_states, layer_idx, state_idx)) is not None:
+            return state
+        return super().update_recurrent_state(recurrent_states, layer_idx, state_idx, **kwargs)
+
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         for layer in self.layers:
             yield layer.keys, layer.values, getattr(layer, "_sliding_window_tensor", None)

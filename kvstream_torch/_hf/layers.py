@@ -10,6 +10,7 @@ from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
 from .._base.options import Options
 from .._stream.latent import joined, parted
+from .._stream.lockstep import Lockstep
 from .._stream.snapshot import Snapshot
 from .._stream.stream import KVStream
 from .handle import Handle
@@ -52,6 +53,10 @@ class StreamedLayer(DynamicLayer):
         return self.stream._options
 
     @property
+    def rows(self) -> Lockstep | None:
+        return self.stream._rows
+
+    @property
     def length(self) -> int:
         return self.stream.length
 
@@ -62,7 +67,9 @@ class StreamedLayer(DynamicLayer):
 
     @property
     def padded(self) -> bool:
-        return self.stream._padded
+        """This never waits for a GPU, so there it can miss padding that only the masks of the
+        latest decode steps have brought."""
+        return self.rows is not None and self.rows.padded()
 
     def length_on_device(self) -> Tensor:
         return self.stream._length_tensor()
@@ -85,6 +92,10 @@ class StreamedLayer(DynamicLayer):
         """The size of the latent that the model caches in place of keys and values, or 0."""
         return self.stream._latent
 
+    def expect_rank(self, rank: int) -> None:
+        """The sample of light pages follows a head's number in the whole model."""
+        self.stream._rank = rank, self.stream._kv_heads
+
     def expect_latent(self, key_size: int, latent: int) -> None:
         self.options.layout(key_size, latent)  # refuses what a latent cannot have
         self.stream._adopt_shape(1, key_size, latent)
@@ -92,7 +103,8 @@ class StreamedLayer(DynamicLayer):
     def attend(self, q: Tensor, kv: tuple[Tensor, Tensor], *rest: Any) -> Tensor:
         """The rest are scale, padding, indices, softcap, sinks, the reader's number, and a latent's
         expansion."""
-        return self.stream._attend(q, kv, *rest)
+        assert self.passes.current is not None
+        return self.stream._attend(q, kv, *rest, causal=self.passes.current.causal)
 
     def announce(self, prompt_length: int) -> None:
         self.stream._prompt_length = prompt_length or None
@@ -102,30 +114,8 @@ class StreamedLayer(DynamicLayer):
 
     def hold(self, snapshots: Sequence[Snapshot], real: Tensor | None) -> None:
         self.stream._hold(snapshots, real)
-        self.dtype, self.device = self.stream._dtype, self.stream._device
+        self.dtype, self.device = snapshots[0].window.dtype, snapshots[0].device
         self.is_initialized = True
-
-    # For a CUDA graph that outlives this layer's sequences.
-
-    @property
-    def has_hooks(self) -> bool:
-        return bool(self.stream._select_hooks)
-
-    @property
-    def buffers_key(self) -> object:
-        return self.stream._buffers_key
-
-    def exchange_buffers(self, spare: Any) -> Any:
-        return self.stream._exchange(spare)
-
-    def make_room(self, tokens: int) -> None:
-        self.stream._reserve_room(tokens)
-
-    def provide_next(self) -> None:
-        self.stream._provide_next()
-
-    def replayed(self, length: int) -> None:
-        self.stream._replayed(length)
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         if not self.latent:
@@ -230,7 +220,7 @@ class StreamedLayer(DynamicLayer):
         if (count := int(tokens_to_remove)) > 0:
             raise ValueError(f"crop takes minus the number of tokens to remove, not {count}")
         self.take_back()
-        if count:
+        if count and not self.passes.together:
             self.stream.truncate(max(self.stream.length + count, 0))
 
     def reset(self) -> None:
@@ -239,7 +229,8 @@ class StreamedLayer(DynamicLayer):
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.take_back()
-        self.stream.reorder(beam_idx)
+        if not self.passes.together:
+            self.stream.reorder(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.take_back()

@@ -5,12 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base.tensors import pinned_for
+
 
 class Pass:
     """One forward pass, from the outermost model that is given the cache until it returns."""
 
-    def __init__(self, on_device: bool) -> None:
+    def __init__(self, on_device: bool, causal: int = 1) -> None:
         self.on_device = on_device  # the host's lengths must not be used, as in a CUDA graph
+        self.causal = causal  # how many of the last tokens' outputs are read, or 0 for all
+        # Recurrent states that are written only when the pass ends, by their layer and number.
+        self.deferred: dict[tuple[int, int], Tensor] | None = None
         self.unread = 0  # handles that no attention has been through yet
         self.padding: Tensor | None = None  # bool [batch, tokens], as a model's indexer saw it
         self.plan: tuple[Any, Any] | None = None  # a mask, and what the first layer read in it
@@ -25,6 +30,7 @@ class Passes:
         self.compileable = False  # a decode step can be one graph
         self.shares_mask = False  # a stock layer needs the mask that the streamed ones get
         self.lent = False  # some layer has handed out its keys and values
+        self.together = False  # the cache is cropping or reordering its streams all at once
         self._flag: tuple[Tensor, Any] | None = None  # a bool in RAM, and numpy's view of it
 
     def __getstate__(self) -> dict[str, Any]:
@@ -39,7 +45,7 @@ class Passes:
         """Whether the device has found `fault`. Without waiting, a GPU's answer is a step late."""
         if self._flag is None:
             with torch.inference_mode(False):
-                flag = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=fault.is_cuda)
+                flag = pinned_for(torch.zeros((), dtype=torch.bool, device="cpu"), fault.device)
             self._flag = flag, flag.numpy()
         flag, view = self._flag
         if not view:

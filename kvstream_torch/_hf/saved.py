@@ -12,7 +12,7 @@ from .._saving.layers import read_layer, write_layer
 from .._saving.migrations import match_model
 from .._saving.options import describe_options, merged_options
 from .._stream.snapshot import exported_rows, imported_rows
-from .identity import ModelState, difference, unwrapped
+from .identity import ModelState, check_unaltered, difference, unwrapped
 from .rotary import regime
 from .states import pack, set_state, unpack, whole_state
 from .support import layer_devices, stock_layers
@@ -38,15 +38,19 @@ def save_cache(cache: Any, path: StrPath, document: str | None = None) -> None:
 
 
 def load_cache(
-    make: Callable[..., Cache], path: StrPath, model: Any, options: Mapping[str, Any]
+    make: Callable[..., Cache],
+    path: StrPath,
+    model: Any,
+    trust_hooks: bool,
+    options: Mapping[str, Any],
 ) -> Cache:
     """Only what reads the file's contents is `parsing`: any other failure is not the file's."""
     with opened(path) as archive:
         with parsing(path):
             saved, merged = archive.description, merged_options(archive, options)
-        state = ModelState(unwrapped(model))
+        state = ModelState(unwrapped(model), trust_hooks)
         _check_same_model(saved, unwrapped(model), state, path)
-        cache, devices = make(model, **merged), layer_devices(model)
+        cache, devices = make(model, trust_hooks=trust_hooks, **merged), layer_devices(model)
         places = [devices.get(index, model.device) for index in range(len(cache.layers))]
         with parsing(path):
             _keep_stock_hybrids(cache, saved["layers"], model)
@@ -61,12 +65,14 @@ def load_cache(
         if any(layer.get_seq_length() != saved["length"] for layer in attention):
             raise ParseError("its layers differ in length")
     cache.contents.origin.mark(state)
+    cache.contents.unite()
     return cache
 
 
 def _check_same_model(description: Any, model: Any, state: ModelState, path: StrPath) -> None:
     ours = state.identity(model)
     with parsing(path):
+        check_unaltered(description["model"], state, path)
         name = description["model"]["name"] or description["model"]["type"]
         rotation = regime(model, description["length"])
         what = match_model(description, model, rotation, lambda saved: difference(saved, ours))

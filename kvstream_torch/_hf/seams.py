@@ -119,9 +119,11 @@ def _prefill(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    given = model, input_ids, generation_config, model_kwargs
-    run, cache = partial(own, *given, *args, **kwargs), _ours(model_kwargs.values())
-    return run() if cache is None else generation.prefill(cache, run, *given)
+    def run(*given: Any) -> Any:
+        return own(model, *given, *args, **kwargs)
+
+    given, cache = (input_ids, generation_config, model_kwargs), _ours(model_kwargs.values())
+    return run(*given) if cache is None else generation.prefill(cache, run, model, *given)
 
 
 def _speculate(own: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:

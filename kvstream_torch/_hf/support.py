@@ -109,6 +109,14 @@ def head_shape(config: Any, layer: int) -> tuple[int, int]:
     return kv_heads, getattr(config, "head_dim", None) or config.hidden_size // heads
 
 
+def tensor_parallel_rank(model: Any) -> int:
+    if (mesh := getattr(model, "_device_mesh", None)) is None:
+        return 0
+    if "tp" in (mesh.mesh_dim_names or ()):
+        return int(mesh.get_local_rank("tp"))
+    return int(mesh.get_local_rank()) if mesh.ndim == 1 else 0
+
+
 def is_recurrent(layer: Any) -> bool:
     return isinstance(layer, cache_utils.LinearAttentionCacheLayerMixin)
 

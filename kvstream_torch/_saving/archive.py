@@ -22,7 +22,7 @@ from .migrations import upgrade
 
 CACHE, STREAM = "kvstream-torch cache", "kvstream-torch stream"  # the kinds of file
 _LOADERS = {CACHE: "StreamingCache.load", STREAM: "KVStream.load"}
-_VERSION = 4
+VERSION = 4
 _DTYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -58,7 +58,7 @@ def write_archive(
     """A `private` file can be read by its owner alone."""
     # The widest types go first, so that every tensor is aligned.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
-    metadata = {"kind": kind, "version": str(_VERSION), "description": json.dumps(description)}
+    metadata = {"kind": kind, "version": str(VERSION), "description": json.dumps(description)}
     header: dict[str, Any] = {"__metadata__": metadata}
     end = 0
     for name, entry in [*ordered, ("checksum", TensorParts(torch.uint8, (4,), []))]:
@@ -144,10 +144,10 @@ def _check_kind(path: Path, metadata: dict[str, str], kind: str) -> None:
         raise ValueError(f"{path} is not a saved kvstream cache; make one with cache.save")
     if found != kind:
         raise ValueError(f"{path} holds a {found}; open it with {_LOADERS[found]}")
-    if (version := metadata["version"]) not in map(str, range(1, _VERSION + 1)):
+    if (version := metadata["version"]) not in map(str, range(1, VERSION + 1)):
         raise ValueError(
             f"{path} has format version {version}, and this release reads up to version "
-            f"{_VERSION}; upgrade to a newer kvstream-torch"
+            f"{VERSION}; upgrade to a newer kvstream-torch"
         )
 
 

@@ -44,6 +44,12 @@ def upgraded_model(identity: Mapping[str, Any]) -> dict[str, Any]:
     return {"attributes": {}, "buffers": {}, "dropout": False} | dict(identity)
 
 
+def upgraded_scope(recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a prompt in a reuse folder, whose file is named by the scope as it was recorded."""
+    conditions = {"training": False} | upgraded_options(recorded["conditions"])
+    return dict(recorded) | {"model": upgraded_model(recorded["model"]), "conditions": conditions}
+
+
 def _upgrade_version_1(description: Description, file: Any) -> dict[str, Tensor]:
     """Its rows shared no pages, only q4 keys had headers, and it knew only one row's ids."""
     ids = torch.tensor([description["tokens"] or []], dtype=torch.int32)

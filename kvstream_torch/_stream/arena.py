@@ -5,10 +5,12 @@ rows, beams and snapshots. When the last of them drops it, its place joins the a
 and when a chunk's last group goes, so does the chunk. Neither waits for the device.
 """
 
+import mmap
 import warnings
 import weakref
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from math import prod
@@ -17,12 +19,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .._base.ram import check_ram, mapped
+from .._base.ram import check_ram, counted, mapped
 from .._base.tensors import empty_host_cache, is_capturing, synchronize
 from ..kernels.backend import load_kernels
 from ..kernels.buffers import SealedGroup
-from ..kernels.layout import Layout
-from .journal import require
+from ..kernels.layout import Layout, round_up
+from .commit import require
 
 Locate = Callable[[Tensor, Tensor], None]
 
@@ -41,6 +43,7 @@ class Chunk:
     digests: Tensor  # uint8 [groups, H, digest_bytes]
     addresses: Tensor  # int64 [groups, 2]
     places: list["_Place | None"]
+    mapping: mmap.mmap | None  # in which the pages lie, unless they are pinned
     arena: "Arena"  # last, so that a dying chunk lets go of its memory before its arena
 
 
@@ -63,6 +66,7 @@ class _Place(weakref.ref[Group]):
 
     chunk: Callable[[], Chunk | None] = staticmethod(lambda: None)  # until it is told its place
     index: int
+    trimmed = False  # it is free, and its RAM has gone back to the system
 
 
 def arena_for(layout: Layout, heads: int, device: torch.device) -> "Arena":
@@ -83,18 +87,24 @@ class Arena:
         self.host_bytes = heads * layout.group_pages * layout.page_bytes  # of one group
         self.device_bytes = heads * layout.digest_bytes + _ADDRESS_BYTES
         self.ram_bytes = self.host_bytes + (self.device_bytes if device.type == "cpu" else 0)
-        self.pinned = needs_pinning(device)
+        self._pins = needs_pinning(device)
         self._chunks: weakref.WeakSet[Chunk] = weakref.WeakSet()
+        self._pageable: weakref.WeakSet[Chunk] = weakref.WeakSet()  # those that are not pinned
         self._free: list[_Place] = []
         self._idle: list[Tensor] = []  # the pinned RAM of chunks that have gone
         weakref.finalize(self, _unpin, device, self._idle).atexit = False
+
+    @property
+    def pinned(self) -> bool:
+        """Whether all its pages are. Once pinning has failed, it is tried again when the chunks
+        that went without have gone."""
+        return self._pins and not self._pageable
 
     def take(self, count: int, locate: Locate) -> list[Group]:
         groups: list[Group] = []
         while len(groups) < count and (place := _popped(self._free)) is not None:
             if chunk := place.chunk():
                 groups.append(self._occupy(chunk, place.index))
-        check_ram((count - len(groups)) * self.ram_bytes)
         while (missing := count - len(groups)) > 0:
             chunk = self._make_chunk(missing, locate)
             groups += [self._occupy(chunk, index) for index in range(len(chunk.pages))]
@@ -108,13 +118,27 @@ class Arena:
         return max((count - free) * self.ram_bytes - idle, 0)
 
     def trim(self) -> None:
-        """Returns idle pinned RAM to the system. If there is any, this waits for the device."""
+        """Returns the RAM of free groups to the system: pinned RAM by whole chunks, for which this
+        waits for the device."""
         _unpin(self.device, self._idle)
+        places: list[_Place] = []  # off the free list, so that no other thread takes one meanwhile
+        try:
+            while (place := _popped(self._free)) is not None:
+                if chunk := place.chunk():
+                    places.append(place)
+                    if chunk.mapping is not None and not place.trimmed:
+                        _discard(chunk.mapping, place.index * self.host_bytes, self.host_bytes)
+                        place.trimmed = True
+        finally:
+            self._free += reversed(places)
 
     def pinned_bytes(self, missing: int) -> int:
         """The size of the next pinned chunk, when this many groups are wanted."""
         held = sum(len(chunk.pages) for chunk in self._chunks)
-        wanted = min(max(missing, held // 16) * self.host_bytes, _MOST_PINNED_BYTES)
+        return self._pinned_size(max(missing, held // 16))
+
+    def _pinned_size(self, groups: int) -> int:
+        wanted = min(groups * self.host_bytes, _MOST_PINNED_BYTES)
         return 1 << max(wanted, 2 * _LEAST_PINNED_GROUPS * self.host_bytes).bit_length() - 1
 
     def _occupy(self, chunk: Chunk, index: int) -> Group:
@@ -124,33 +148,39 @@ class Arena:
         chunk.places[index] = place
         return group
 
-    def _allocate(self, missing: int) -> Tensor:
-        if self.pinned:
-            if (memory := _popped(self._idle)) is not None:
-                return memory
-            try:
-                size = self.pinned_bytes(missing)
-                return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
-            except RuntimeError:
-                self.pinned = False
-                _warn_unpinned()
-        return _pageable(min(missing, _CHUNK_GROUPS) * self.host_bytes)
+    def _pin(self, missing: int) -> Tensor | None:
+        """Before it gives up, it frees what torch keeps pinned, and asks for the least chunk."""
+        if (memory := _popped(self._idle)) is not None:
+            return memory
+        for size in (self.pinned_bytes(missing), self._pinned_size(0)):
+            check_ram(size)
+            with suppress(RuntimeError):
+                return counted(torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True))
+            synchronize(self.device)
+            empty_host_cache()
+        _warn_unpinned()
+        return None
 
     def _make_chunk(self, missing: int, locate: Locate) -> Chunk:
-        memory = self._allocate(missing)
+        mapping, memory = None, self._pin(missing) if self.pinned else None
+        if memory is None:
+            mapping = mapped(min(missing, _CHUNK_GROUPS) * self.host_bytes)
+            memory = torch.frombuffer(mapping, dtype=torch.uint8)
         layout, count = self.layout, len(memory) // self.host_bytes
         pages = memory[: count * self.host_bytes].view(count, self.heads, layout.group_pages, -1)
         shape = (count, self.heads, layout.digest_bytes)
         if self.device.type == "cpu" and layout.digest_bytes:
-            digests = _pageable(prod(shape)).view(shape)
+            digests = torch.frombuffer(mapped(prod(shape)), dtype=torch.uint8).view(shape)
         else:
             digests = torch.empty(shape, dtype=torch.uint8, device=self.device)
         addresses = digests.new_empty(count, 2, dtype=torch.int64)
-        chunk = Chunk(pages, digests, addresses, [None] * count, self)
-        if self.pinned:  # torch cannot know that kernels use this RAM, and would lend it out
+        chunk = Chunk(pages, digests, addresses, [None] * count, mapping, self)
+        if mapping is None:  # torch cannot know that kernels use this RAM, and would lend it out
             weakref.finalize(chunk, self._idle.append, memory).atexit = False
-        elif self.device.type != "cpu":
-            locate = load_kernels("reference").locate  # the addresses only tell groups apart
+        else:
+            self._pageable.add(chunk)
+            if self.device.type != "cpu":
+                locate = load_kernels("reference").locate  # the addresses only tell groups apart
         bases = addresses.new_empty(2)
         locate(pages, bases[:1])
         locate(digests, bases[1:])
@@ -200,15 +230,18 @@ def _unpin(device: torch.device, idle: list[Tensor]) -> None:
         empty_host_cache()
 
 
-def _pageable(size: int) -> Tensor:
-    return torch.frombuffer(mapped(size), dtype=torch.uint8)
+def _discard(mapping: mmap.mmap, start: int, size: int) -> None:
+    """Of that range, the system's whole pages."""
+    first, end = round_up(start, mmap.PAGESIZE), (start + size) // mmap.PAGESIZE * mmap.PAGESIZE
+    if first < end and hasattr(mmap, "MADV_DONTNEED"):  # Windows lacks it
+        mapping.madvise(mmap.MADV_DONTNEED, first, end - first)
 
 
 @cache
 def _warn_unpinned() -> None:
     warnings.warn(
         "RAM could not be pinned, so the GPU cannot read pages in place and kvstream goes on with "
-        "its much slower PyTorch kernels; free some RAM, or pin less with a shorter context or a "
-        "smaller format such as q4. WSL2 limits pinned RAM far below what native Linux allows",
+        "its much slower PyTorch kernels until those pages are freed; free some RAM, or use a "
+        "shorter context. WSL2 limits pinned RAM far below what native Linux allows",
         stacklevel=2,
     )

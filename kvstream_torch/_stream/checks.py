@@ -1,8 +1,11 @@
 """Checks of a call's tensors. Each error names the argument."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from .._base.options import parse_size
 from .._base.tensors import DTYPES, plain
 from ..kernels.layout import MAX_QUERIES
 
@@ -95,6 +98,13 @@ def checked_sinks(sinks: Tensor, q: Tensor) -> Tensor:
         raise ValueError(f"sinks must hold one float for each of q's {q.shape[1]} heads")
     _check_device("sinks", sinks, "q", q)
     return plain(sinks).contiguous()
+
+
+def checked_order(rows: Tensor | Sequence[int], batch: int) -> list[int]:
+    listed = rows.tolist() if isinstance(rows, Tensor) else rows
+    if not isinstance(listed, Sequence) or not listed:
+        raise ValueError("rows must list at least one sequence number")
+    return [parse_size("each of rows", row, least=0, most=batch - 1) for row in listed]
 
 
 def _check_tensor(name: str, value: object, dims: int, shape: str) -> None:

@@ -1,18 +1,18 @@
-"""How a change to a cache is made all or nothing.
+"""How an operation on a cache is made all or nothing.
 
-It first allocates and computes all that it needs, and leaves alone what can be seen. That gives a
-`Change`, which only assigns and copies, and which `commit` sees through to its end.
+It first allocates and computes all that it needs, and writes only where nothing is read, such as
+past a row's length. That gives a list of `Change`s, which `commit` sees through to their end. A
+method that only prepares is named by a noun: `truncation`, `reordering`.
 """
 
 import traceback
 from collections.abc import Callable, Iterable
-from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any
 
+import torch
 from torch import Tensor
 
 Change = Callable[[], object]  # keeps no new memory, and is harmless if it runs again
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
 
 
 def commit(changes: Iterable[Change]) -> None:
@@ -31,37 +31,36 @@ def commit(changes: Iterable[Change]) -> None:
 
 
 def _make(changes: list[Change]) -> None:
-    for change in changes:
-        change()
+    with torch.inference_mode():
+        for change in changes:
+            change()
 
 
-def assignment(owner: object, **values: object) -> Change:
+def attempt(prepare: Callable[[], Iterable[Change]], *undo: Change) -> None:
+    """Commits what `prepare` returns. If that raises, commits `undo` instead."""
+    pending = list(undo)
+    try:
+        commit([pending.clear, *prepare()])
+    except BaseException as error:
+        commit(pending)
+        if isinstance(error, MemoryError | RuntimeError):  # the latter is torch's word for it
+            traceback.clear_frames(error.__traceback__)  # their variables hold what was taken
+        raise
+
+
+def assignment(owner: object, **values: Any) -> Change:
     """Sets attributes. A tensor is written in place where it can be, so that a CUDA graph that
     holds its address stays valid."""
 
     def assign() -> None:
         for name, value in values.items():
             old = getattr(owner, name)
-            if isinstance(old, Tensor) and isinstance(value, Tensor) and old.shape == value.shape:
-                old.copy_(value)
-            else:
+            if not isinstance(value, Tensor) or old.shape != value.shape:
                 setattr(owner, name, value)
+            elif old is not value:
+                old.copy_(value)
 
     return assign
-
-
-def frees_on_failure(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """For a method that takes much memory. A caller may try again while the traceback lives."""
-
-    @wraps(method)
-    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        try:
-            return method(*args, **kwargs)
-        except (MemoryError, RuntimeError) as error:  # the latter is torch's word for no memory
-            traceback.clear_frames(error.__traceback__)  # their variables hold what was taken
-            raise
-
-    return wrapper
 
 
 def require(holds: object, invariant: str) -> None:

@@ -1,6 +1,7 @@
 """One layer's store, selector and pool, over a fixed number of rows."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -8,17 +9,17 @@ import torch
 from torch import Tensor
 
 from .._base.options import Options
-from .._base.tensors import tensor_bytes
+from .._base.tensors import on_device, tensor_bytes
 from ..kernels.buffers import Query, Step
-from ..kernels.layout import COVERAGE_UNIT, MAX_QUERIES, round_up, sealed_groups
+from ..kernels.layout import COVERAGE_UNIT, HISTORY, MAX_QUERIES, round_up, sealed_groups
 from ..kernels.policy import FORECAST
 from .backends import kernels_for
+from .commit import Change, assignment, commit, require
 from .hooks import Hook, call_hooks
-from .journal import Journal, require
 from .latent import Expansion
 from .pool import Pool
 from .prefill import PromptChunk, prefill, reads_expanded
-from .selector import Selector
+from .selector import Selector, bits_between
 from .snapshot import Snapshot
 from .stats import Stats, hit_rate
 from .store import GROWTH, Store
@@ -49,22 +50,28 @@ class Attention:
 
 
 class Layer:
-    """Its owner knows the rows' lengths, and runs each change in the journal that it gave. Only
-    `stats`, `check` and select hooks wait for the device."""
+    """Its owner knows the lengths. Only `stats`, `check` and select hooks wait for the device.
 
-    def __init__(self, shape: LayerShape, rows: int, journal: Journal | None = None) -> None:
-        journal = journal or Journal()
-        self.shape, self.options, self.journal = shape, shape.options, journal
+    A step writes only past a row's length, since the window's ring has room to spare. A chunk may
+    overwrite the whole ring, so the layer keeps a copy until the pass has ended.
+    """
+
+    def __init__(self, shape: LayerShape, rows: int) -> None:
+        self.shape, self.options = shape, shape.options
         layout, device = self.options.layout(shape.head_dim, shape.latent), shape.device
         pools = rows, shape.kv_heads
         kernels = kernels_for(self.options, layout, device)
-        self.store = Store(layout, kernels, pools, shape.dtype, device, journal, shape.first_head)
+        self.store = Store(layout, kernels, pools, shape.dtype, device, shape.first_head)
         self.selector = Selector(self.store, self.options)
         self.pool = Pool(pools, layout.page_bytes, self.options, device)
         # Cells that prefill's queries attended to, and those queries.
         self.prefill_tally = torch.zeros(2, dtype=torch.int64, device=device)
         # Each row's window before its last stepwise chunk, for later readers of the same keys.
         self._earlier_windows: list[Tensor | None] = [None] * rows
+        self._before_chunk: dict[int, tuple[Tensor | None, list[Tensor]]] = {}  # window, histories
+        # The most cells that a row has had, if its histories still hold what was chosen for them.
+        self._reached = [0] * rows
+        self.step_heads: tuple[int, int] | None = None  # of a KV head's queries, and of indices
 
     def widen(self, cells: int) -> None:
         """Lets the table name this many cells in a row."""
@@ -79,18 +86,17 @@ class Layer:
 
     def fit(self) -> None:
         if not self.fitted:
-            self.journal.keep_attributes(self.selector, self.pool)
             self.selector.fit()
             self.pool.fit(self.store.pages)
 
-    def shrink(self) -> None:
+    def shrinking(self) -> list[Change]:
         """Gives back the pools and scratch of a layer whose rows are all vacant."""
-        self.journal.keep_attributes(self, self.store)
-        store, coverage = self.store, self.selector.coverage
-        pool = Pool(self.pool.cursor.shape, store.layout.page_bytes, self.options, store.device)
-        pool.counters, store.table = self.pool.counters, store.table[:, :0].clone()
-        self.pool, self.selector = pool, Selector(store, self.options)
-        self.selector.coverage = coverage
+        store, options = self.store, self.options
+        pool = Pool(self.pool.cursor.shape, store.layout.page_bytes, options, store.device)
+        selector = Selector(store, options, self.selector.scratch)
+        pool.counters, selector.coverage = self.pool.counters, self.selector.coverage
+        table = store.table[:, :0].clone()
+        return [assignment(store, table=table), assignment(self, pool=pool, selector=selector)]
 
     def step(
         self,
@@ -99,8 +105,8 @@ class Layer:
         mark: Callable[[Tensor], None] | None = None,
         marked: int = 1,
     ) -> None:
-        """Decodes up to 16 tokens for each entry, in a fixed number of launches. `retract` undoes
-        it. Without a selector, `mark` fills in the cells that `marked` heads' queries see."""
+        """Decodes up to 16 tokens for each entry, in a fixed number of launches.
+        Without a selector, `mark` fills in the cells that `marked` heads' queries see."""
         if call.expansion:
             return self._absorbed(call, lambda inner: self.step(step, inner, mark, marked))
         store, pool, kernels = self.store, self.pool, self.store.kernels
@@ -109,8 +115,12 @@ class Layer:
         selection = self.selector.pick(step, call.query, call.reader, mark, marked)
         if call.hooks:
             call_hooks(call.hooks, selection, len(store.groups))
-        kernels.resolve(pool, selection)
-        kernels.fetch(store, pool, selection)
+        try:
+            kernels.resolve(pool, selection)
+            kernels.fetch(store, pool, selection)
+        except BaseException:  # a slot may be assigned and not filled
+            commit([pool.empty])
+            raise
         kernels.attend(store, pool, call.query, selection, call.out)
 
     def _absorbed(self, call: Attention, attend: Callable[[Attention], None]) -> None:
@@ -120,12 +130,6 @@ class Layer:
         mixed = call.out.new_empty(*call.out.shape[:3], layout.latent)
         attend(replace(call, query=query, out=mixed, expansion=None))
         call.out.copy_(call.expansion.project(mixed))
-
-    def retract(self, row: int, past: int, tokens: int) -> None:
-        """Undoes all or part of a step's work on a row, but for the old cells it overwrote."""
-        self.store.retract(row, past, tokens)
-        self.selector.forget(row, past, past + tokens)
-        self.pool.empty(row, 0)  # a slot may be assigned and not filled, or hold an undone page
 
     def prefill(
         self, chunk: PromptChunk, call: Attention, named: Tensor | None = None, causal: int = 1
@@ -138,6 +142,7 @@ class Layer:
             and reads_expanded(self.store, self.options, chunk, tokens, call.query, expansion)
         ):
             return self._absorbed(call, lambda inner: self.prefill(chunk, inner, named, causal))
+        self._keep_row(chunk.row, chunk.past)
         if chunk.stepwise:
             return self._prefill_stepwise(chunk, call)
         store, (row, past), (k, v) = self.store, chunk[:2], (part[0] for part in call.kv)
@@ -149,11 +154,10 @@ class Layer:
             query, out = replace(call.query, q=call.query.q[:, :, asked]), call.out[0, asked]
             part = chunk._replace(ending=max(chunk.ending - (tokens - end), min(chunk.ending, 1)))
             tally = prefill(store, options, part, held, query, kv, named, out, expansion)
-            self.journal.on_failure(setattr, self, "prefill_tally", self.prefill_tally)
-            self.prefill_tally = self.prefill_tally + tally
+            self.prefill_tally += tally
         if not call.reader:
             store.keep_raw(row, past, k, v)
-            self._forget(row, past, past + k.shape[1])
+            self.selector.forget(row, past, past + tokens)
 
     def _readings(
         self, past: int, first: int, tokens: int, causal: int
@@ -171,12 +175,10 @@ class Layer:
         store, selector, (row, past), (k, v) = self.store, self.selector, chunk[:2], call.kv
         self.fit()
         window, earlier = store.window[row], self._earlier_windows[row]
-        histories = (history[row] for history in selector.histories_to(call.reader))
-        self.journal.keep_contents(window, selector.coverage[row], *histories)
-        if call.reader and earlier is not None:  # go through the same cells again
+        if not call.reader:
+            self._earlier_windows[row] = self._before_chunk[row][0]
+        elif earlier is not None:  # go through the same cells again
             window.copy_(earlier)
-        else:
-            self.journal.put(self._earlier_windows, row, window.clone())
         tokens, q = k.shape[2], call.query.q
         unasked = tokens - q.shape[2]
         starts = [*range(0, unasked, MAX_QUERIES), *range(unasked, tokens, MAX_QUERIES)]
@@ -193,26 +195,54 @@ class Layer:
                 store.kernels.attend(store, self.pool, query, selection, call.out[:, asked])
 
     def extend(self, row: int, past: int, k: Tensor, v: Tensor) -> None:
-        """Stores cells [H, n, head_dim] without attending."""
+        """Stores a chunk of cells [H, n, head_dim] without attending."""
+        self._keep_row(row, past)
         self.store.extend(row, past, k, v)
-        self._forget(row, past, past + k.shape[1])
+        self.selector.forget(row, past, past + k.shape[1])
 
-    def truncate(self, row: int, old: int, new: int) -> None:
-        self.store.truncate(row, old, new)
-        self._forget(row, new, old)
-        if sealed_groups(new) < sealed_groups(old):
-            self.pool.truncate(row, self._pages(new), self._pages(old), self.journal)
+    def _keep_row(self, row: int, past: int) -> None:
+        if row not in self._before_chunk:
+            window, pages = self.store.window[row].clone() if past else None, self._pages(past)
+            histories = [bits[row, :, :pages].clone() for bits in self.selector.histories]
+            self._before_chunk[row] = window, histories
 
-    def _forget(self, row: int, fewer: int, more: int) -> None:
-        pages = self._pages(more)
-        self.journal.keep_contents(*(bits[row, :, :pages] for bits in self.selector.histories))
-        self.selector.forget(row, fewer, more)
+    def restore_rows(self) -> None:
+        """Undoes the open pass's chunks."""
+        for row, (window, histories) in self._before_chunk.items():
+            if window is not None:
+                self.store.window[row] = window
+            for bits in self.selector.histories:
+                bits[row].zero_()
+            self._copy_histories(row, histories)
+
+    def end_pass(self) -> None:
+        self._before_chunk = {}
+
+    def truncation(self, row: int, old: int, new: int) -> Change:
+        """Going back a little launches nothing, unless it unseals a group: the next queries
+        overwrite what was chosen for the cells that go."""
+        rewind, reached = self.store.truncation(row, old, new), max(self._reached[row], old)
+        unseals = sealed_groups(new) < sealed_groups(old)
+        forgets = unseals or reached - new >= HISTORY
+
+        def truncate() -> None:
+            rewind()
+            if forgets:
+                self.selector.forget(row, new, reached)
+            if unseals:
+                self.pool.truncate(row, self._pages(new), self._pages(old))
+            self._reached[row] = 0 if forgets else reached
+
+        return truncate
 
     def _pages(self, cells: int) -> int:
         return sealed_groups(cells) * self.store.layout.group_pages
 
     def snapshot(self, row: int, cells: int) -> Snapshot:
         store, groups, pages = self.store, sealed_groups(cells), self._pages(cells)
+        history = torch.stack([bits[row, :, :pages] for bits in self.selector.histories])
+        if self._reached[row] > cells:
+            history &= ~bits_between(cells, self._reached[row])
         forecast = (
             self.pool.scores[row, :, :pages].clone() if self.pool.policy == FORECAST else None
         )
@@ -221,65 +251,62 @@ class Layer:
             device=store.device,
             cells=cells,
             raw_from=store.raw_from[row],
-            groups=store.groups[row][:groups],
+            groups=store.share(row, groups),
             addresses=store.table[row, :groups].clone(),
             window=store.window[row].clone(),
-            history=torch.stack([bits[row, :, :pages] for bits in self.selector.histories]),
+            history=history,
             forecast=forecast,
         )
 
     def load(self, row: int, snapshot: Snapshot) -> None:
-        """Gives a vacant row a sequence, whose groups it shares."""
+        """Gives a vacant row a sequence, whose groups it shares. `vacate` undoes any part of it."""
         store, window = self.store, snapshot.window
         ours = store.layout, store.device, store.window.dtype, store.heads
         if (snapshot.layout, snapshot.device, window.dtype, len(window)) != ours:
             raise ValueError("the prefix was made with another format, shape, dtype or device")
         self.widen(snapshot.cells)
         store.fill(row, snapshot.groups, snapshot.addresses, window, snapshot.raw_from)
-        self.journal.keep_attributes(self.selector)
         self.selector.fit()
-        histories = self.selector.histories_to(len(snapshot.history) - 1)
-        for history, saved in zip(histories, snapshot.history, strict=False):
-            self._copy_in(history[row], saved)
+        self.selector.histories_to(len(snapshot.history) - 1)
+        self._copy_histories(row, snapshot.history)
         if snapshot.forecast is not None and self.pool.policy == FORECAST:
-            self.journal.keep_attributes(self.pool)
             self.pool.fit_scores(store.pages)
-            self._copy_in(self.pool.scores[row], snapshot.forecast)
+            _copy_in(self.pool.scores[row], snapshot.forecast)
 
-    def _copy_in(self, zeros: Tensor, saved: Tensor) -> None:
-        self.journal.on_failure(zeros.zero_)
-        zeros[:, : saved.shape[1]].copy_(saved, non_blocking=True)
+    def _copy_histories(self, row: int, saved: Iterable[Tensor]) -> None:
+        for bits, own in zip(self.selector.histories, saved, strict=False):
+            _copy_in(bits[row], own)
 
     def vacate(self, row: int, cells: int) -> None:
-        """Leaves nothing of a row's sequence but its counters. It costs by that row's length."""
+        """Leaves nothing of a row's sequence but its counters, and allocates nothing."""
         for history in self.selector.histories:
-            self.journal.keep_contents(chosen := history[row, :, : self._pages(cells)])
-            chosen.zero_()
-        self.pool.vacate(row, self._pages(cells), self.journal)
+            history[row, :, : self._pages(cells)].zero_()
+        self.pool.vacate(row, self._pages(cells))
         self.store.vacate(row)
-        self.journal.put(self._earlier_windows, row, None)
+        self._earlier_windows[row], self._reached[row] = None, 0
 
-    def reorder(self, rows: Tensor, order: list[int], cells: list[int]) -> None:
-        """Makes row i a copy of row order[i], with cells[i]. `rows` is `order` on the device."""
-        store, resized = self.store, len(order) != len(self.store.groups)
-        kept = store.reorder(rows, order, cells)
-        if resized:  # the pools move with their rows
-            kept = list(map(sealed_groups, cells))
-        self.journal.keep_attributes(self, self.selector)
-        self.journal.keep_contents(*self.selector.histories)
-        self._earlier_windows = [None] * len(order)
-        self.selector.reorder(rows)
-        self.pool.reorder(
-            rows, [groups * store.layout.group_pages for groups in kept], self.journal
-        )
+    def reordering(
+        self, order: list[int], cells: list[int], wanted: Mapping[int, int]
+    ) -> list[Change]:
+        """As the store's."""
+        store, rows = self.store, on_device(order, self.store.device, torch.int64)
+        changes, kept = store.reordering(rows, order, cells, wanted)
+        if len(order) != len(cells):  # the pools move with their rows
+            kept = [sealed_groups(cells[row]) for row in order]
+        reached = [self._reached[row] for row in order]
+        return [
+            *changes,
+            self.selector.reordering(rows),
+            self.pool.reordering(rows, [groups * store.layout.group_pages for groups in kept]),
+            assignment(self, _earlier_windows=[None] * len(order), _reached=reached),
+        ]
 
-    def move_counters(self, other: "Layer") -> None:
-        """To a layer of as many rows, in place, since a CUDA graph may count there."""
-        other.prefill_tally, self.prefill_tally = self.prefill_tally, self.prefill_tally * 0
-        other.pool.counters.copy_(self.pool.counters)
-        other.selector.coverage.copy_(self.selector.coverage)
-        self.pool.counters.zero_()
-        self.selector.coverage.zero_()
+    def copy_pool(self, other: "Layer") -> None:
+        """From a layer with the same sequences. The counters come along."""
+        self.store.widen(other.store.room)
+        self.selector.fit()
+        self.pool, self.prefill_tally = deepcopy(other.pool), other.prefill_tally.clone()
+        self.selector.coverage.copy_(other.selector.coverage)
 
     def own_bytes(self) -> int:
         """On the device, without the digests, which belong to groups that may be shared."""
@@ -313,3 +340,8 @@ class Layer:
             require(fits and bits.shape[:2] == self.store.window.shape[:2], "the selector fits")
             unsealed = (bits[row, :, self._pages(count) :] for row, count in enumerate(cells))
             require(not any(part.any() for part in unsealed), "only sealed pages were chosen")
+
+
+def _copy_in(target: Tensor, saved: Tensor) -> None:
+    """Into the first pages of [H, pages]."""
+    target[:, : saved.shape[1]].copy_(saved, non_blocking=True)

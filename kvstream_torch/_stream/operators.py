@@ -4,7 +4,7 @@ An operator takes no buffer of the stream, so nothing is compiled again when the
 stream through a ticket, and then runs the very code that an eager call runs.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import torch
@@ -12,17 +12,23 @@ from torch import Tensor
 
 from ..kernels.layout import MAX_QUERIES
 
-if TYPE_CHECKING:
-    from .stream import KVStream
 
-_streams: "WeakValueDictionary[int, KVStream]" = WeakValueDictionary()  # by their tickets' address
+class Holder(Protocol):
+    """What the operators run."""
+
+    def _attend_now(self, *args: Any, **kwargs: Any) -> Tensor: ...
+
+    def _length_now(self) -> Tensor: ...
+
+
+_streams: WeakValueDictionary[int, Holder] = WeakValueDictionary()  # by their tickets' address
 
 
 class Ticket:
     """Two tensors that stand for a stream in a graph. Being inputs, and not constants, they let
     one graph serve every stream of the same shape."""
 
-    def __init__(self, stream: "KVStream", device: torch.device) -> None:
+    def __init__(self, stream: Holder, device: torch.device) -> None:
         with torch.inference_mode(False):
             self.name = torch.zeros(1, device=device)  # its address identifies the stream
             # Each operator claims to change this, which keeps calls in order and none is dropped.
@@ -56,9 +62,7 @@ def _attend_shape(
 
 
 def _length(name: Tensor, state: Tensor) -> Tensor:
-    if rows := _streams[name.data_ptr()]._rows:
-        return rows.positions.lengths[0].to(name.device, torch.int64)
-    return name.new_zeros((), dtype=torch.int64)
+    return _streams[name.data_ptr()]._length_now().to(name.device)
 
 
 def _length_shape(name: Tensor, state: Tensor) -> Tensor:
@@ -68,7 +72,7 @@ def _length_shape(name: Tensor, state: Tensor) -> Tensor:
 _library = torch.library.Library("kvstream", "FRAGMENT")
 _ATTEND = (
     ", Tensor q, Tensor k, Tensor v, float? scale, Tensor? mask, Tensor? indices, float? softcap, "
-    "Tensor? sinks, int? reader, Tensor? to_keys, Tensor? to_values"
+    "Tensor? sinks, int? reader, SymInt causal, Tensor? to_keys, Tensor? to_values"
 )
 for _name, _arguments, _run, _shape, _tags in (
     ("step", _ATTEND, _attend, _attend_shape, []),

@@ -3,26 +3,31 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from functools import partial
+from itertools import chain, groupby
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._base.ram import check_ram
-from .._base.tensors import is_capturing, on_device, working_on
-from ..kernels.buffers import Query, Step
+from .._base.tensors import is_capturing, working_on
+from ..kernels.buffers import Query
 from ..kernels.layout import MAX_QUERIES, round_up, sealed_groups
 from .arena import Arena
+from .commit import Change, assignment, attempt, commit, require
 from .hooks import Hook
-from .journal import Journal, require
 from .latent import Expansion, call_sizes
 from .layer import Attention, Layer, LayerShape
-from .pass_plan import Feed, PackedStep, PassPlan
+from .pass_plan import Feed, PassPlan, StepPlanner
+from .scratch import Scratch
 from .snapshot import Snapshot
 from .stats import Stats, combined
 from .store import GROWTH
 
 __all__ = ["LayerShape", "PackedCache"]
+
+Result = TypeVar("Result")
 
 
 class _Sequence(NamedTuple):
@@ -43,31 +48,58 @@ class PackedCache:
         self, shapes: Mapping[int, LayerShape], rows: int, tokens: int | None = None
     ) -> None:
         self.rows, self.tokens = rows, tokens
-        self.hooks: dict[int, list[Hook]] = {index: [] for index in shapes}
-        self.events: Counter[str] = Counter()  # operations that a trace cannot express
-        self._journal = Journal()
-        self._plan: PassPlan | None = None  # of the open pass
-        self._sequences: list[_Sequence | None] = [None] * rows
         self.layers: dict[int, Layer] = {}
-        self._devices = {shape.device for shape in shapes.values()}
-        self._known_steps: dict[tuple[torch.device, int, int], Step] = {}  # by entries and width
+        self.hooks: dict[int, list[Hook]] = {}
+        self.events: Counter[str] = Counter()  # operations that a trace cannot express
+        self.plan: PassPlan | None = None  # of the open pass
+        self._sequences: list[_Sequence | None] = [None] * rows
+        self._scratch = Scratch()
+        self._planner = StepPlanner({shape.device for shape in shapes.values()}, rows)
         for index, shape in shapes.items():
             if shape.options.selector is None:
                 raise ValueError("selector=None needs indices=, which only KVStream takes")
             with working_on(shape.device):
-                self.layers[index] = Layer(shape, rows, self._journal)
+                self.adopt(index, Layer(shape, rows))
         if tokens:
-            self._journal.run(self._each, lambda layer: (layer.widen(tokens), layer.fit()))
+            self._each(lambda layer: (layer.widen(tokens), layer.fit()))
+
+    def adopt(self, index: int, layer: Layer) -> None:
+        """Takes a layer that holds the same sequences, and lets it share the others' scratch."""
+        layer.selector.use_scratch(self._scratch)
+        self.layers[index], self.hooks[index] = layer, []
+
+    def without_layers(self, spare: int) -> "PackedCache":
+        """A cache of the same sequences, for layers that have room for `spare` more cells."""
+        self.check_idle()
+        twin = PackedCache({}, self.rows, self.tokens)
+        twin._sequences = [s and s._replace(capacity=s.cells + spare) for s in self._sequences]
+        return twin
+
+    @property
+    def fitted(self) -> bool:
+        return all(layer.fitted for layer in self.layers.values())
 
     @property
     def free_rows(self) -> int:
         return self._sequences.count(None)
+
+    @property
+    def replayable(self) -> bool:
+        """Whether a captured pass can be replayed. It cannot while some pages are not pinned."""
+        stores = (layer.store for layer in self.layers.values())
+        return all(store.kernels is store.tuned for store in stores)
+
+    @property
+    def evicted(self) -> bool:
+        """Whether a pool has been too small for the pages that it read. This waits."""
+        return any(layer.pool.has_evicted() for layer in self.layers.values())
 
     def length(self, row: int) -> int:
         return self._sequence(row).cells
 
     def admit(self, prompt_length: int, prefix: Mapping[int, Snapshot] | None = None) -> int:
         """Starts a sequence, empty or sharing the pages of a prefix. Returns its row."""
+        self.check_idle()
         if not self.free_rows:
             raise RuntimeError(f"all {self.rows} rows are in use; release one first")
         lengths = {snapshot.cells for snapshot in (prefix or {}).values()}
@@ -76,46 +108,97 @@ class PackedCache:
         row, cells = self._sequences.index(None), max(lengths, default=0)
         self._check_length(max(cells, prompt_length))
 
-        def start() -> None:
+        def load() -> list[Change]:
             for index, snapshot in (prefix or {}).items():
                 with working_on(self.layers[index].shape.device):
                     self.layers[index].load(row, snapshot)
-            self._journal.put(self._sequences, row, _Sequence(cells, prompt_length, cells))
+            return [self._setting({row: _Sequence(cells, prompt_length, cells)})]
 
-        self._journal.run(start)
+        attempt(load, *self._vacating(row, cells))
         return row
 
     def release(self, row: int) -> None:
-        """Frees the row, and the pages that nothing else shares."""
-        cells = self.length(row)
-        self._change(row, None, lambda layer: layer.vacate(row, cells))
+        """Frees the row, and the pages that nothing else shares. It allocates nothing."""
+        self.check_idle()
+        commit([*self._vacating(row, self.length(row)), self._setting({row: None})])
         self.events["reset"] += 1
 
     def truncate(self, row: int, length: int) -> None:
-        """Going back by up to 16 tokens restores every bit."""
-        old = self._sequence(row)
-        if not 0 <= length <= old.cells:
-            raise ValueError(f"cannot keep {length} of a sequence's {old.cells} tokens")
-        if length < old.cells:
-            unseals = sealed_groups(length) < sealed_groups(old.cells)
-            new = old._replace(cells=length, capacity=length if unseals else old.capacity)
-            self._change(row, new, lambda layer: layer.truncate(row, old.cells, length))
+        """Going back by up to 16 tokens restores every bit, and seldom launches anything."""
+        if length != self.length(row):
+            attempt(lambda: self.truncation({row: length}))
             self.events["rollback"] += 1
+
+    def truncation(self, lengths: Mapping[int, int], spare: int = 0) -> list[Change]:
+        """Each row keeps room for at least `spare` more cells."""
+        self.check_idle()
+        changes, kept, new = [], {}, {}
+        for row, length in lengths.items():
+            cells, prompt_length, capacity = self._sequence(row)
+            if not 0 <= length <= cells:
+                raise ValueError(f"cannot keep {length} of a sequence's {cells} tokens")
+            if length + spare > capacity or not self._may_keep_groups(row, cells, length):
+                kept[row], capacity = sealed_groups(length), length + spare
+            new[row] = _Sequence(length, prompt_length, capacity)
+            changes += self._each(partial(Layer.truncation, row=row, old=cells, new=length))
+        if kept:
+            wanted = {row: new[row].capacity for row in kept}
+            changes += self._each(lambda layer: layer.store.growth(kept, wanted))
+        return [*changes, self._setting(new)]
+
+    def reordering(self, order: list[int], spare: int) -> list[Change]:
+        """Makes row i a copy of row order[i], with room for `spare` more cells. All rows must be in
+        use, and their number may change."""
+        self.check_idle()
+        cells = [self.length(row) for row in range(self.rows)]
+        wanted = {row: cells[source] + spare for row, source in enumerate(order)}
+        new = [self._sequence(old)._replace(capacity=wanted[row]) for row, old in enumerate(order)]
+        changes = chain(*self._each(lambda layer: layer.reordering(order, cells, wanted)))
+        return [*changes, assignment(self, rows=len(order), _sequences=new)]
 
     def announce(self, row: int, prompt_length: int) -> None:
         """Says where the prompt that a live row is about to read ends."""
         self._sequences[row] = self._sequence(row)._replace(prompt_length=prompt_length)
 
+    def correction(self, lengths: Sequence[int]) -> Change:
+        """For rows whose steps the device has planned: the cells that they turned out to hold."""
+        rows = enumerate(lengths)
+        return self._setting({row: self._sequence(row)._replace(cells=n) for row, n in rows})
+
     def reserve(self, row: int, tokens: int) -> None:
         """Takes the RAM for this many tokens in all, for every layer or for none."""
-        self._journal.run(self._provide, {row: tokens})
+        attempt(lambda: self.growth({row: tokens}))
+
+    def growth(
+        self, wanted: Mapping[int, int], room: int = 0, for_steps: bool = False
+    ) -> list[Change]:
+        """Gives each row groups for so many cells, in tables of at least `room`. Steps need their
+        pools too. Most passes find that there is nothing to do."""
+        self.check_idle()
+        self._check_length(max(wanted.values(), default=0))
+        short = {
+            row: min(round_up(cells, GROWTH), self.tokens or cells + GROWTH)
+            for row, cells in wanted.items()
+            if cells > self._sequence(row).capacity
+        }
+        changes = []
+        if short:
+            missing: Counter[Arena] = Counter()
+            for store in (layer.store for layer in self.layers.values()):
+                missing[store.arena] += sum(store.missing(*item) for item in short.items())
+            check_ram(sum(arena.shortfall(count) for arena, count in missing.items()))
+            changes = self._each(lambda layer: layer.store.addition(short))
+            new = {row: self._sequence(row)._replace(capacity=n) for row, n in short.items()}
+            changes.append(self._setting(new))
+        if room := max([room, *short.values()]):
+            self._each(lambda layer: layer.widen(room))
+        if for_steps and not self.fitted:
+            self._each(Layer.fit)
+        return changes
 
     def snapshot(self, row: int) -> dict[int, Snapshot]:
-        snapshots, cells = {}, self.length(row)
-        for index, layer in self.layers.items():
-            with working_on(layer.shape.device):
-                snapshots[index] = layer.snapshot(row, cells)
-        return snapshots
+        snapshots = self._each(partial(Layer.snapshot, row=row, cells=self.length(row)))
+        return dict(zip(self.layers, snapshots, strict=True))
 
     def begin(
         self,
@@ -141,7 +224,6 @@ class PackedCache:
             start += tokens if pad_to is None else width
         if len({feed.row for feed in planned}) < len(planned) or any(n < 1 for _, n in feeds):
             raise ValueError("a pass takes each row once, with at least one token")
-        chunks = [feed for feed in planned if feed.tokens > MAX_QUERIES]
         if pad_to is not None:
             longest = max((feed.tokens for feed in planned), default=1)
             if not (len(planned) <= pad_to <= self.rows and longest <= width <= MAX_QUERIES):
@@ -151,11 +233,16 @@ class PackedCache:
                 )
             start = pad_to * width
         stepped = [feed for feed in planned if feed.tokens <= MAX_QUERIES]
+        chunks = [feed for feed in planned if feed.tokens > MAX_QUERIES]
         ends = {feed.row: feed.past + feed.tokens for feed in planned}
-        self._journal.run(self._provide, ends, bool(stepped or pad_to))
-        steps = {device: self._steps(device, stepped, pad_to, width) for device in self._devices}
-        self._plan = plan = PassPlan(planned, start, steps, chunks, pad_to is not None)
-        self._journal.on_failure(self._retract, stepped)
+        attempt(lambda: self.growth(ends, for_steps=bool(stepped or pad_to)))
+        steps = self._planner.steps(stepped, pad_to, width)
+        return self.open(PassPlan(planned, chunks, start, steps, pad_to is not None))
+
+    def open(self, plan: PassPlan) -> PassPlan:
+        """Begins a pass whose rows have room for it."""
+        self.check_idle()
+        self.plan = plan
         return plan
 
     def attend(
@@ -176,7 +263,8 @@ class PackedCache:
         """Appends k and v [tokens, kv_heads, head_dim], and attends causally with q [tokens, heads,
         head_dim]. `reader` numbers the model layers that share k and v; only the first appends.
         A latent layer's v is k[..., :latent], and is not read. The output is as wide as v, unless
-        its queries come with their `expansion`.
+        its queries come with their `expansion`. If the pass is one chunk, q may hold only the
+        queries of its last tokens.
         """
         own, hooks = self.layers[layer], self.hooks[layer]
         sizes = call_sizes(own.shape.head_dim, own.shape.latent, expansion)
@@ -206,20 +294,33 @@ class PackedCache:
     def commit(self, plan: PassPlan) -> None:
         """Ends a pass, and only now moves the lengths."""
         self._check_open(plan)
+        attempt(self.completion, self.abort)
+
+    def completion(self) -> list[Change]:
+        plan = self.plan
+        assert plan is not None
         if plan.feeds and not plan.replayable and (missed := self.layers.keys() - plan.attended):
-            self.abort()
             raise RuntimeError(f"the pass did not go through layers {sorted(missed)}")
-        for row, _, tokens, past, *_ in plan.feeds:
-            self._journal.put(
-                self._sequences, row, self._sequence(row)._replace(cells=past + tokens)
-            )
-        self._journal.undos.clear()
-        self._plan = None
+        new = {}
+        for feed in plan.feeds:
+            cells, prompt_length, capacity = self._sequence(feed.row)
+            new[feed.row] = _Sequence(cells + feed.tokens, prompt_length, capacity)
+        return [self._setting(new), partial(self._close, plan)]
 
     def abort(self, plan: PassPlan | None = None) -> None:
         """Puts the rows of the open pass, if there is one, back as they were."""
-        self._journal.undo()
-        self._plan = None
+        if (plan := self.plan) is None:
+            return
+        changes: list[Change] = [layer.restore_rows for layer in self.layers.values()]
+        for feed in set(plan.feeds) - set(plan.chunks):
+            past, layers = self.length(feed.row), self.layers.values()
+            changes += [layer.truncation(feed.row, past + feed.tokens, past) for layer in layers]
+        commit([*changes, partial(self._close, plan)])
+
+    def _close(self, plan: PassPlan) -> None:
+        for layer in self.layers.values() if plan.chunks else ():
+            layer.end_pass()
+        self.plan = None
 
     @contextmanager
     def passing(
@@ -229,8 +330,7 @@ class PackedCache:
         width: int = 1,
         causal: Mapping[int, int] | None = None,
     ) -> Iterator[PassPlan]:
-        if self._plan:
-            raise RuntimeError("another pass is open; commit or abort it first")
+        self.check_idle()
         try:
             yield (plan := self.begin(feeds, pad_to, width, causal))
             self.commit(plan)
@@ -241,17 +341,25 @@ class PackedCache:
     def stats(self) -> Stats:
         return combined(layer.stats() for layer in self.layers.values())
 
-    def trim(self) -> None:
-        """Returns idle pinned RAM to the system, and, if buffers may move and no row is in use,
-        the pools. Call it when there is nothing to do, since it may wait for the device."""
-        if self.tokens is None and self.free_rows == self.rows:
-            self._journal.run(self._each, Layer.shrink)
+    @torch.inference_mode()
+    def zero_counters(self) -> None:
+        """`stats` then counts from here."""
         for layer in self.layers.values():
-            layer.store.arena.trim()
+            for counters in (layer.pool.counters, layer.selector.coverage, layer.prefill_tally):
+                counters.zero_()
+
+    def trim(self) -> None:
+        """Returns the RAM of free groups to the system, and, if buffers may move and no row is in
+        use, the pools. It may wait for the device."""
+        if self.tokens is None and self.free_rows == self.rows:
+            self.check_idle()
+            attempt(lambda: chain(*self._each(Layer.shrinking)))
+        for arena in {layer.store.arena for layer in self.layers.values()}:
+            arena.trim()
 
     def check(self) -> None:
         """Raises AssertionError if the parts of the cache disagree."""
-        require(not self._journal.undos, "no operation is half done")
+        require(self.plan is None, "no pass is open")
         cells = [sequence.cells if sequence else 0 for sequence in self._sequences]
         self._each(lambda layer: layer.check(cells))
         for layer in self.layers.values():
@@ -266,79 +374,43 @@ class PackedCache:
             raise ValueError(f"row {row} holds no sequence")
         return sequence
 
-    def _each(self, change: Callable[[Layer], object]) -> None:
-        for layer in self.layers.values():
-            with working_on(layer.shape.device):
-                change(layer)
+    def _each(self, work: Callable[[Layer], Result]) -> list[Result]:
+        results = []
+        for device, layers in groupby(self.layers.values(), lambda layer: layer.shape.device):
+            with working_on(device):
+                results += map(work, layers)
+        return results
 
-    def _change(self, row: int, new: _Sequence | None, each: Callable[[Layer], None]) -> None:
-        def change() -> None:
-            self._each(each)
-            self._journal.put(self._sequences, row, new)
+    def _setting(self, sequences: Mapping[int, _Sequence | None]) -> Change:
+        def move() -> None:
+            for row, sequence in sequences.items():
+                self._sequences[row] = sequence
 
-        self._journal.run(change)
+        return move
 
-    def _provide(self, wanted: Mapping[int, int], for_steps: bool = False) -> None:
-        """Gives each row room for so many cells. Most passes find that there is nothing to do."""
-        self._check_length(max(wanted.values(), default=0))
-        short = {
-            row: min(round_up(cells, GROWTH), self.tokens or cells + GROWTH)
-            for row, cells in wanted.items()
-            if cells > self._sequence(row).capacity
-        }
-        if short:
-            missing: Counter[Arena] = Counter()
-            for store in (layer.store for layer in self.layers.values()):
-                missing[store.arena] += sum(store.missing(*item) for item in short.items())
-            check_ram(sum(arena.shortfall(count) for arena, count in missing.items()))
-            self._each(lambda layer: layer.widen(max(short.values())))
-            self._each(lambda layer: layer.store.provide(short))
-            for row, cells in short.items():
-                self._journal.put(
-                    self._sequences, row, self._sequence(row)._replace(capacity=cells)
-                )
-        if for_steps and not all(layer.fitted for layer in self.layers.values()):
-            self._each(Layer.fit)
+    def _vacating(self, row: int, cells: int) -> list[Change]:
+        return [partial(layer.vacate, row, cells) for layer in self.layers.values()]
 
-    @torch.inference_mode()
-    def _steps(
-        self, device: torch.device, feeds: list[Feed], pad_to: int | None, width: int
-    ) -> list[PackedStep]:
-        """Drafts take a step of their own, or one of them would widen every row's scratch."""
-        if pad_to:
-            return [PackedStep(feeds, self._step(device, feeds, pad_to, width), padded=True)]
-        kinds = [f for f in feeds if f.tokens == 1], [f for f in feeds if f.tokens > 1]
-        return [
-            PackedStep(alike, self._step(device, alike, len(alike), max(f.tokens for f in alike)))
-            for alike in kinds
-            if alike
-        ]
+    def _may_keep_groups(self, row: int, old: int, new: int) -> bool:
+        """A group that a rejected draft has sealed can be sealed again, unless others hold it."""
+        if sealed_groups(new) == sealed_groups(old):
+            return True
+        shared = (layer.store.shared[row] for layer in self.layers.values())
+        return old - new <= MAX_QUERIES and max(shared, default=0) <= sealed_groups(new)
 
-    def _step(self, device: torch.device, feeds: list[Feed], count: int, width: int) -> Step:
-        """Steps of one width are the beginning of one tensor, which never moves."""
-        known = self._known_steps
-        if (device, self.rows, width) not in known:
-            entries = torch.zeros(self.rows, 2 + width, dtype=torch.int32, device=device)
-            known[device, self.rows, width] = Step(entries)
-        if (step := known.get((device, count, width))) is None:
-            step = known[device, count, width] = Step(
-                known[device, self.rows, width].entries[:count]
+    def check_idle(self) -> None:
+        if self.plan is not None:
+            raise RuntimeError(
+                "the cache is in the middle of a pass: neither a select hook nor a second thread "
+                "may change it. If a compiled pass stopped between layers, reset() the cache"
             )
-        lines = [feed.entry(width) for feed in feeds] + [[0] * (2 + width)] * (count - len(feeds))
-        step.entries.copy_(on_device(lines, device, torch.int32))
-        return step
-
-    def _retract(self, feeds: list[Feed]) -> None:
-        for feed in feeds:
-            for layer in self.layers.values():
-                layer.retract(feed.row, feed.past, feed.tokens)
 
     def _check_length(self, cells: int) -> None:
         if self.tokens and cells > self.tokens:
             raise ValueError(f"a sequence of {cells} tokens is past this cache's {self.tokens}")
 
     def _check_open(self, plan: PassPlan) -> None:
-        if plan is not self._plan:
+        if plan is not self.plan:
             raise RuntimeError("this pass has ended; begin another")
 
     def _check_call(
@@ -354,8 +426,10 @@ class PackedCache:
         self._check_open(plan)
         heads, size = shape.kv_heads, shape.head_dim
         fits = q.dim() == 3 and q.shape[2] == sizes[0] and not q.shape[1] % heads
-        fits &= kv[0].shape == (len(q), heads, size) and len(q) >= plan.tokens
-        fits &= kv[1].shape == (len(q), heads, shape.latent or size)
+        tokens, is_one_chunk = len(kv[0]), len(plan.feeds) == len(plan.chunks) == 1
+        fits &= len(q) == tokens or (is_one_chunk and 0 < len(q) < tokens == plan.tokens)
+        fits &= kv[0].shape == (tokens, heads, size) and tokens >= plan.tokens
+        fits &= kv[1].shape == (tokens, heads, shape.latent or size)
         fits &= out.shape == (*q.shape[:2], sizes[1]) and out.is_contiguous()
         if not fits or any((t.dtype, t.device) != shape[3:5] for t in (q, *kv, out)):
             given = ", ".join(f"{t.dtype} {list(t.shape)} on {t.device}" for t in (q, *kv, out))

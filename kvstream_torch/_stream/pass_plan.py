@@ -1,6 +1,6 @@
 """What one pass does with its packed tokens, worked out once for all layers."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -57,15 +57,46 @@ class PackedStep:
             packed.index_copy_(0, self._written, gathered.flatten(0, 1)[self._real])
 
 
+class StepPlanner:
+    """Steps of one width are the beginning of one tensor, which never moves."""
+
+    def __init__(self, devices: Collection[torch.device], rows: int) -> None:
+        self._devices, self._rows = devices, rows
+        self._known: dict[tuple[torch.device, int, int], Step] = {}  # by entries and width
+
+    @torch.inference_mode()
+    def steps(
+        self, feeds: list[Feed], pad_to: int | None, width: int
+    ) -> dict[torch.device, list[PackedStep]]:
+        """Unless the pass is padded, drafts take a step of their own, or one of them would widen
+        every row's scratch."""
+        shapes = [(feeds, pad_to or 0, width)]
+        if not pad_to:
+            kinds = [f for f in feeds if f.tokens == 1], [f for f in feeds if f.tokens > 1]
+            shapes = [(own, len(own), max(f.tokens for f in own)) for own in kinds if own]
+        return {
+            device: [PackedStep(s[0], self._step(device, *s), bool(pad_to)) for s in shapes]
+            for device in self._devices
+        }
+
+    def _step(self, device: torch.device, feeds: list[Feed], count: int, width: int) -> Step:
+        known, whole = self._known, (device, self._rows, width)
+        if whole not in known:
+            known[whole] = Step(
+                torch.zeros(self._rows, 2 + width, dtype=torch.int32, device=device)
+            )
+        if (step := known.get((device, count, width))) is None:
+            step = known[device, count, width] = Step(known[whole].entries[:count])
+        lines = [feed.entry(width) for feed in feeds] + [[0] * (2 + width)] * (count - len(feeds))
+        step.entries.copy_(on_device(lines, device, torch.int32))
+        return step
+
+
 @dataclass(eq=False)
 class PassPlan:
     feeds: list[Feed]
-    tokens: int  # with the idle ones that pad it to a captured size
-    steps: dict[torch.device, list[PackedStep]]  # the rows of one token, then the drafts
-    chunks: list[Feed]
-    replayable: bool  # a CUDA graph may stand for its `attend` calls
+    chunks: list[Feed]  # those of them that are read as prefill
+    tokens: int = 0  # with the absent ones that pad it to a captured size
+    steps: dict[torch.device, list[PackedStep]] = field(default_factory=dict)  # for the others
+    replayable: bool = False  # a CUDA graph may stand for its `attend` calls
     attended: set[int] = field(default_factory=set)  # layers
-
-    @property
-    def pasts(self) -> list[int]:
-        return [feed.past for feed in self.feeds]

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from .._base.options import Options
-from .._base.ram import check_ram
-from .._base.tensors import on_device, reordered, resized_totals, widened
+from .._base.ram import check_free_ram
+from .._base.tensors import on_device, resized_totals, widened
 from ..kernels.buffers import PoolBuffers
 from ..kernels.layout import sealed_groups
 from ..kernels.policy import CLOCK, MISSES, POLICIES, gain_growth
-from .journal import Journal, require
+from .commit import Change, assignment, commit, require
 from .store import Store
 
 
@@ -39,14 +39,20 @@ class Pool(PoolBuffers):
 
     def fit(self, pages: int) -> None:
         """Grows to serve this many pages, so that nothing is evicted below `resident`."""
-        slots = min(pages, self.max_slots)
-        if slots > self.data.shape[2]:
+        slots, data = min(pages, self.max_slots), self.data
+        if slots > data.shape[2]:
             self._check_ram(max(len(self._rows_in_use()), 1), slots)
-            self.data = self._wider_data(slots)
-        self.page_in = widened(self.page_in, 2, slots, -1)
-        self.used, self.ranks = widened(self.used, 2, slots), widened(self.ranks, 3, slots)
-        self.slot_of = widened(self.slot_of, 2, pages, -1)
+            data = self._wider_data(slots)
         self.fit_scores(pages)
+        wider = assignment(
+            self,
+            data=data,
+            page_in=widened(self.page_in, 2, slots, -1),
+            used=widened(self.used, 2, slots),
+            ranks=widened(self.ranks, 3, slots),
+            slot_of=widened(self.slot_of, 2, pages, -1),
+        )
+        commit([wider])
 
     def fit_scores(self, pages: int) -> None:
         self.scores = widened(self.scores, 2, 0 if self.policy == CLOCK else pages)
@@ -70,50 +76,42 @@ class Pool(PoolBuffers):
     def _check_ram(self, batch: int, slots: int) -> None:
         """A GPU refuses what it does not have. RAM is granted, and the process killed later."""
         if self.data.is_cpu:
-            check_ram(batch * self.data.shape[1] * slots * self.data.shape[3])
+            check_free_ram(batch * self.data.shape[1] * slots * self.data.shape[3])
 
-    def empty(self, row: int, pages: int) -> None:
-        """Empties the slots of a row's pages from that number on."""
-        self.slot_of[row, :, pages:] = -1
-        self.page_in[row].masked_fill_(self.page_in[row] >= pages, -1)
+    def empty(self) -> None:
+        self.slot_of.fill_(-1)
+        self.page_in.fill_(-1)
 
-    def truncate(self, row: int, pages: int, end: int, journal: Journal) -> None:
+    def truncate(self, row: int, pages: int, end: int) -> None:
         """Forgets a row's pages from that number on. None is past `end`."""
-        scores = self.scores[row, :, pages:end]
-        journal.keep_contents(self.slot_of[row, :, pages:end], self.page_in[row], scores)
-        self.empty(row, pages)
-        scores.zero_()
+        self.slot_of[row, :, pages:end].fill_(-1)
+        self.page_in[row].masked_fill_(self.page_in[row] >= pages, -1)
+        self.scores[row, :, pages:end].zero_()
 
-    def vacate(self, row: int, pages: int, journal: Journal) -> None:
+    def vacate(self, row: int, pages: int) -> None:
         """Makes the pools of a row that had so many pages as new, but for their counters."""
-        blank = (
-            (self.slot_of[row, :, :pages], -1),
-            (self.scores[row, :, :pages], 0),
-            (self.page_in[row], -1),
-            (self.used[row], 0),
-            (self.cursor[row], 0),
-            (self.gain[row], 1),
-        )
-        for tensor, value in blank:
-            if tensor.numel():
-                journal.keep_contents(tensor)
-                tensor.fill_(value)
+        self.slot_of[row, :, :pages].fill_(-1)
+        self.scores[row, :, :pages].zero_()
+        self.page_in[row].fill_(-1)
+        self.used[row].zero_()
+        self.cursor[row].zero_()
+        self.gain[row].fill_(1)
 
-    def reorder(self, rows: Tensor, unchanged: list[int], journal: Journal) -> None:
+    def reordering(self, rows: Tensor, unchanged: list[int]) -> Change:
         """Scores follow their sequence. Slots stay put, unless the batch changes size, and keep
         each row's first `unchanged` pages."""
-        journal.keep_attributes(self)
-        journal.keep_contents(self.slot_of, self.page_in, self.scores, self.gain)
+        new = {"scores": self.scores[rows], "gain": self.gain[rows]}
         if len(rows) != len(self.data):
             self._check_ram(len(rows), self.data.shape[2])
             for name in ("data", "slot_of", "page_in", "used", "cursor", "ranks"):
-                setattr(self, name, getattr(self, name)[rows])
-            self.counters = resized_totals(self.counters, len(rows))
-        self.scores, self.gain = reordered(self.scores, rows), reordered(self.gain, rows)
+                new[name] = getattr(self, name)[rows]
+            new["counters"] = resized_totals(self.counters, len(rows))
+        page_in, slot_of = new.get("page_in", self.page_in), new.get("slot_of", self.slot_of)
         limit = on_device(unchanged, rows.device, torch.int64)[:, None, None]
-        numbers = torch.arange(self.slot_of.shape[2], device=rows.device)
-        self.page_in.masked_fill_(self.page_in >= limit, -1)
-        self.slot_of.masked_fill_(numbers >= limit, -1)
+        numbers = torch.arange(slot_of.shape[2], device=rows.device)
+        new["page_in"] = page_in.masked_fill(page_in >= limit, -1)
+        new["slot_of"] = slot_of.masked_fill(numbers >= limit, -1)
+        return assignment(self, **new)
 
     def has_evicted(self) -> bool:
         """Whether some pool has read more pages than it has slots. This waits for the device."""

@@ -3,60 +3,53 @@
 import torch
 from torch import Tensor
 
-from .._base.tensors import reordered, widened
+from .._base.tensors import widened
 from ..kernels.buffers import PositionBuffers
 from ..kernels.layout import FULL
-from .journal import Journal, require
+from .commit import Change, assignment
 
 
 class Positions(PositionBuffers):
-    """Every row has the same positions. Those that are not padding hold its cells.
+    """Every row has the same positions. Those that are not padding hold its cells."""
 
-    The device knows them exactly. A decode step never waits for it, so the host sees neither the
-    padding in a step's mask nor the replays of a CUDA graph until `synchronize`.
-    """
+    def __init__(self, shape: tuple[int, int], device: torch.device) -> None:
+        """`shape` is the rows, and the most KV heads of a layer."""
 
-    def __init__(self, shape: tuple[int, int], device: torch.device, journal: Journal) -> None:
         def zeros(*size: int) -> Tensor:
             return torch.zeros(size, dtype=torch.int32, device=device)
 
         super().__init__(zeros(shape[0]), zeros(shape[0], 1), zeros(1), zeros(*shape))
-        self.journal = journal
-        # On the host.
-        self.length = self.capacity = 0
-        self.padding = [0] * shape[0]  # at least this many of each row's positions
-        self.unseen_mask = False  # a step's mask may have added to that
+        self.length = self.capacity = 0  # the host's copies of `lengths` and `limit`
 
-    @property
-    def cells(self) -> list[int]:
-        """Each row's cells: exact after `synchronize`, and otherwise never too few."""
-        return [self.length - absent for absent in self.padding]
+    def copy(self, heads: int) -> "Positions":
+        twin = Positions((len(self.counts), heads), self.counts.device)
+        for name in ("lengths", "counts", "limit"):
+            setattr(twin, name, getattr(self, name).clone())
+        twin.length, twin.capacity = self.length, self.capacity
+        return twin
 
-    def synchronize(self) -> None:
-        """The one point where the host learns from the device. It waits for the device, and
-        reports what kernels have refused since the last time."""
-        length, fault = torch.stack([self.lengths[0], self.faults.max()]).tolist()
-        self._learn(length)
-        if fault:
+    def report(self) -> tuple[int, list[int], ValueError | None]:
+        """Waits for the device. Its length, each row's cells, and what kernels have refused since
+        the last time."""
+        cells = self.counts.gather(1, self.lengths[:, None].long())[:, 0]
+        length, fault, *rows = torch.cat(
+            [self.lengths[:1], self.faults.max()[None], cells]
+        ).tolist()
+        if not fault:
+            return length, rows, None
+        with torch.inference_mode():
             self.faults.zero_()
-            raise ValueError(
-                f"a CUDA graph ran out of reserved room at {length} tokens, and its later results "
-                "are wrong; reserve more with recapture=True, and capture it again"
-                if fault == FULL
-                else "an earlier call's indices were out of range, and were ignored"
-            )
+        error = ValueError(
+            f"a CUDA graph ran out of reserved room at {length} tokens, and its later results "
+            "are wrong; reserve more with recapture=True, and capture it again"
+            if fault == FULL
+            else "an earlier call's indices were out of range, and were ignored"
+        )
+        return length, rows, error
 
     def cells_at(self, position: int) -> list[int]:
-        """Each row's cells before a position. If there may be padding, this waits."""
-        if position and (self.unseen_mask or any(self.padding)):
-            return self.counts[:, position].tolist()
-        return [position] * len(self.padding)
-
-    def padded(self) -> bool:
-        """Whether some row is known to hold padding. On a CPU, asking costs no wait."""
-        if self.unseen_mask and self.counts.is_cpu and not any(self.padding):
-            self.synchronize()
-        return any(self.padding)
+        """Each row's cells before a position. This waits."""
+        return self.counts[:, position].tolist()
 
     def real(self, length: int) -> Tensor:
         """bool [B, length], False for padding."""
@@ -67,62 +60,27 @@ class Positions(PositionBuffers):
         cells = self.counts[row][positions]
         return torch.where((positions >= 0) & (self.counts[row][positions + 1] > cells), cells, -1)
 
-    def stepped(self, tokens: int, masked: bool) -> None:
-        """Follows the advance kernel, which has moved the device's side on."""
-        self.length += tokens
-        if masked and not self.unseen_mask:
-            self.unseen_mask = True
-
-    def extend(self, tokens: int, mask: Tensor | None, added: list[int]) -> None:
-        """Adds positions, of which `added` in each row are real."""
-        self._note()
+    def advance(self, tokens: int, mask: Tensor | None) -> None:
+        """Moves the device's side on by any number of positions, as that kernel does for a step."""
         real = self.counts.new_ones(len(self.counts), tokens) if mask is None else mask.int()
         start, end = self.length, self.length + tokens
         self.counts[:, start + 1 : end + 1] = self.counts[:, start, None] + real.cumsum(1)
-        self._set(end, [old + tokens - new for old, new in zip(self.padding, added, strict=True)])
+        self.lengths.fill_(end)
 
     def move_to(self, length: int) -> None:
-        """Ends every row at an earlier position."""
-        self.journal.keep_contents(self.counts[:, length + 1 : self.length + 1])
-        self._note()
-        self.return_to(length)
-
-    def return_to(self, length: int) -> None:
-        """The same, with no note in the journal: for undoing."""
         self.lengths.fill_(length)
-        self._learn(length)
+        self.length = length
 
-    def _note(self) -> None:
-        self.journal.on_failure(self._set, self.length, self.padding)
+    def limiting(self, capacity: int) -> Change:
+        """`capacity` is the positions for which every row has groups."""
+        self.counts = widened(self.counts, 1, capacity + 1)
 
-    def _set(self, length: int, padding: list[int]) -> None:
-        self.lengths.fill_(length)
-        self.length, self.padding = length, padding
-
-    def _learn(self, length: int) -> None:
-        padding = [length - cells for cells in self.cells_at(length)]
-        self.length, self.padding, self.unseen_mask = length, padding, False
-
-    def set_capacity(self, capacity: int, room: int) -> None:
-        """The positions for which every row has groups, and those that `counts` can describe."""
-        self.journal.keep_attributes(self)
-        self.counts = widened(self.counts, 1, room + 1)
-        if capacity != self.capacity:
-            self.journal.on_failure(self.limit.fill_, self.capacity)
+        def limit() -> None:
             self.limit.fill_(capacity)
             self.capacity = capacity
 
-    def reorder(self, rows: Tensor, order: list[int]) -> None:
-        self.journal.keep_attributes(self)
-        self.journal.keep_contents(self.counts)
-        self.counts = reordered(self.counts, rows)
-        self.lengths, self.faults = reordered(self.lengths, rows), reordered(self.faults, rows)
-        self.padding = [self.padding[row] for row in order]
+        return limit
 
-    def check(self) -> None:
-        require((self.lengths == self.length).all(), "the host and the device have one length")
-        require(self.length <= self.capacity == self.limit < self.counts.shape[1], "there is room")
-        counts = self.counts[:, : self.length + 1]
-        require(not counts[:, 0].any() and not (counts.diff() & ~1).any(), "counts rise by 0 or 1")
-        for known, cells in zip(self.cells, counts[:, -1].tolist(), strict=True):
-            require(known >= cells if self.unseen_mask else known == cells, "the padding is known")
+    def reordering(self, rows: Tensor) -> Change:
+        names = "lengths", "counts", "faults"
+        return assignment(self, **{name: getattr(self, name)[rows] for name in names})

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from .._base.ram import check_ram
+from .._base.ram import check_free_ram, check_ram
 from ..kernels.layout import sealed_groups
 from .arena import Arena, arena_for
 from .stream import KVStream
@@ -21,7 +21,7 @@ def check_room(
     """
     groups, pool_bytes = Counter[Arena](), 0
     for stream in streams:
-        options, layer = stream._options, stream._rows.layer if stream._rows else None
+        options, layer = stream._options, stream._layer if stream._rows else None
         if layer and len(layer.store.groups) == len(cells):
             arena, slots = layer.store.arena, layer.pool.data.shape[2]
             groups[arena] += sum(layer.store.missing(*row) for row in enumerate(cells))
@@ -33,4 +33,6 @@ def check_room(
             wanted = (min(count // options.page, options.slots) for count in cells)
             added = sum(max(count - slots, 0) for count in wanted)
             pool_bytes += added * arena.heads * arena.layout.page_bytes
-    check_ram(pool_bytes + sum(arena.shortfall(count) for arena, count in groups.items()))
+    group_bytes = sum(arena.shortfall(count) for arena, count in groups.items())
+    check_free_ram(pool_bytes + group_bytes)
+    check_ram(group_bytes)

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._base.tensors import working_on
+from .._base.tensors import fetched, working_on
 from ..kernels.layout import FIRST, GROUP, first_recent, round_up, sealed_groups
 from .arena import Group
-from .journal import Journal
 from .layer import Layer
 from .snapshot import Snapshot
 from .store import Store, addresses_of
@@ -27,14 +26,14 @@ def groups_covering(cells: int) -> int:
 def first_cells(layer: Layer, row: int) -> Tensor:
     """[H, 2, FIRST, width] in RAM: the cells that belong to no group."""
     with working_on(layer.shape.device):
-        return layer.store.window[row, :, :, :FIRST].to("cpu", non_blocking=True, copy=True)
+        return fetched(layer.store.window[row, :, :, :FIRST])
 
 
 def sealed_prefix(layer: Layer, row: int, cells: int, wanted: int) -> tuple[Group, ...]:
     """The groups that cover the first `wanted` of a row's `cells`. Those that the row has sealed
     are shared, and the others are sealed now from its window. The row does not change."""
     store, total = layer.store, groups_covering(wanted)
-    shared = store.groups[row][: min(sealed_groups(cells), total)]
+    shared = store.share(row, min(sealed_groups(cells), total))
     if not (count := total - len(shared)):
         return shared
     with working_on(store.device):
@@ -48,9 +47,9 @@ def sealed_prefix(layer: Layer, row: int, cells: int, wanted: int) -> tuple[Grou
             repeated = last + torch.arange(absent, device=kv.device) % (held - last)
             kv[:, :, held:] = kv[:, :, repeated]
         shape = 1, store.heads
-        scratch = Store(store.layout, store.kernels, shape, window.dtype, store.device, Journal())
-        scratch.journal.run(scratch.widen, count * GROUP)
-        scratch.journal.run(scratch.provide, {0: FIRST + (count + 1) * GROUP})
+        scratch = Store(store.layout, store.tuned, shape, window.dtype, store.device)
+        scratch.widen(count * GROUP)
+        scratch.provide({0: FIRST + (count + 1) * GROUP})
         scratch.kernels.seal(scratch, 0, 0, kv)
         scratch.kernels.sketch(scratch, 0, 0, count)
     return shared + scratch.groups[0]

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .._base.options import Options
-from .._base.tensors import reordered, resized_totals, tensor_bytes, widened
+from .._base.tensors import resized_totals, tensor_bytes, widened
 from ..kernels.buffers import Past, Query, Selection, Step
 from ..kernels.layout import HISTORY, sealed_groups
+from .commit import Change, commit
 from .scratch import Scratch, allocate, leading, scratch_bytes
 from .store import Store
 
@@ -26,8 +27,12 @@ class Selector:
     def fit(self) -> None:
         """Grows with the store's table."""
         if self.histories[0].shape[2] < self.store.pages:
+            commit([self._drop_scratch])
             self.histories = [widened(bits, 2, self.store.pages) for bits in self.histories]
-            self._drop_scratch()
+
+    def use_scratch(self, scratch: Scratch) -> None:
+        self.scratch = scratch
+        self._drop_scratch()
 
     def histories_to(self, reader: int) -> list[Tensor]:
         while reader >= len(self.histories):
@@ -89,11 +94,20 @@ class Selector:
         for history in self.histories:
             history[row, :, :pages] &= ~bits_between(fewer, more)
 
-    def reorder(self, rows: Tensor) -> None:
-        self.histories = [reordered(history, rows) for history in self.histories]
-        if len(rows) != len(self.coverage):
-            self.coverage = resized_totals(self.coverage, len(rows))
+    def reordering(self, rows: Tensor) -> Change:
+        histories, coverage = [history[rows] for history in self.histories], self.coverage
+        if len(rows) != len(coverage):
+            coverage = resized_totals(coverage, len(rows))
+
+        def resize() -> None:
+            self.histories, self.coverage = histories, coverage
             self._drop_scratch()
+
+        def overwrite() -> None:  # a CUDA graph may hold the addresses
+            for history, new in zip(self.histories, histories, strict=True):
+                history.copy_(new)
+
+        return overwrite if coverage is self.coverage else resize
 
     def device_bytes(self) -> int:
         """Shared scratch counts for the layer that allocated it."""

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from .._base.options import Options
-from .._base.tensors import synchronize, working_on
+from .._base.ram import counted
+from .._base.tensors import fetched, synchronize, working_on
 from .._saving.layers import Piece, SequenceData
 from ..kernels.layout import GROUP, Layout, sealed_groups
 from .arena import Group, runs, shared_prefix
 from .backends import kernels_for
-from .journal import Journal
 from .selector import bits_between
 from .store import Store, addresses_of
 from .window import rewind
@@ -43,6 +43,9 @@ class Snapshot:
         with working_on(self.device):
             window = self.window.to(self.device, non_blocking=True, copy=True)
             history = self.history.to(self.device, non_blocking=True)[..., :pages]
+            forecast = self.forecast
+            if forecast is not None:
+                forecast = forecast.to(self.device, non_blocking=True)[:, :pages]
             return replace(
                 self,
                 cells=cells,
@@ -51,14 +54,14 @@ class Snapshot:
                 addresses=self.addresses.to(self.device, non_blocking=True)[:groups].clone(),
                 window=window,
                 history=history & ~bits_between(cells, self.cells),
-                forecast=None if self.forecast is None else self.forecast[:, :pages],
+                forecast=forecast,
             )
 
     def in_ram(self) -> "Snapshot":
         """Leaves only the digests on the device. The copies may still be on their way, so read
         them on the host only after `pieces`."""
         with working_on(self.device):
-            moved = {n: t.to("cpu", non_blocking=True) for n, t in self._tensors().items()}
+            moved = {n: counted(fetched(t)) for n, t in self._tensors().items()}
         return replace(self, **moved)  # type: ignore[arg-type]
 
     def blocks(self) -> dict[object, tuple[int, int]]:
@@ -84,6 +87,18 @@ class Snapshot:
         """Views of all that it holds, but for the groups before `start`. This waits too."""
         state = self.cells, self.raw_from, self.window, self.history, self.forecast
         return SequenceData(self.layout, *state, self.pieces(start))
+
+    def on_host(self, start: int = 0) -> SequenceData:
+        """As `exported`, with copies of what is on the device, so that any thread may read it.
+        Its pages are views, which hold their contents only while the snapshot lives."""
+        data = self.exported(start)
+        pieces = list(data.pieces)
+        if pieces and self.device.type != "cpu":
+            headers = torch.cat([headers for _, headers in pieces]).cpu()
+            pages = [pages for pages, _ in pieces]
+            pieces = list(zip(pages, headers.split([len(each) for each in pages]), strict=True))
+        moved = {name: part.cpu() for name, part in vars(data).items() if isinstance(part, Tensor)}
+        return replace(data, **moved, pieces=pieces)  # type: ignore[arg-type]
 
     def _tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -119,33 +134,69 @@ def imported(
 ) -> Snapshot:
     """The reverse of `Snapshot.exported`, with the sketch rebuilt. Its groups are the `shared` ones
     and then as many as it needs from `pieces`, by default the data's own."""
-    layout, cells, window = data.layout, data.cells, data.window
-    count = sealed_groups(cells) - len(shared)
-    device = torch.empty(0, device=device).device  # with its index
-    with working_on(device):
-        kernels = kernels_for(options, layout, device)
-        store = Store(layout, kernels, (1, len(window)), window.dtype, device, Journal())
-        store.widen(count * GROUP)
-        store.provide({0: cells - len(shared) * GROUP})
-        store.journal.undos.clear()  # they refer to the store, which must die on return
-        synchronize(device)  # a kernel may still be reading these groups' earlier contents
+    arriving = Import(data, options, device, shared)
+    arriving.fill(data.pieces if pieces is None else pieces)
+    return arriving.snapshot()
+
+
+class Import:
+    """`imported` in three steps, of which `fill` may run on another thread."""
+
+    def __init__(
+        self,
+        data: SequenceData,
+        options: Options,
+        device: torch.device,
+        shared: Sequence[Group] = (),
+    ) -> None:
+        """Allocates the groups."""
+        layout, heads = data.layout, len(data.window)
+        self._data, self._shared = data, tuple(shared)
+        self._count = sealed_groups(data.cells) - len(shared)
+        self._device = device = torch.empty(0, device=device).device  # with its index
+        with working_on(device):
+            kernels = kernels_for(options, layout, device)
+            store = Store(layout, kernels, (1, heads), data.window.dtype, device)
+            store.widen(self._count * GROUP)
+            store.provide({0: data.cells - len(shared) * GROUP})
+            synchronize(device)  # a kernel may still be reading these groups' earlier contents
+        self._store, self._groups = store, store.groups[0][: self._count]
+        shape = self._count, heads, layout.header_bytes
+        self._headers = torch.empty(shape, dtype=torch.uint8, device="cpu")
+
+    @torch.inference_mode()
+    def fill(self, pieces: Iterable[Piece]) -> None:
+        """Reads all that may lie in a file. It writes only to RAM."""
         done = 0
-        for pages, headers in data.pieces if pieces is None else pieces:
+        for pages, headers in pieces:
             first = 0
-            for chunk, span in runs(store.groups[0][done : done + len(pages)]):
+            for chunk, span in runs(self._groups[done : done + len(pages)]):
+                chunk.pages[span] = pages[first : (first := first + span.stop - span.start)]
+            self._headers[done : done + first] = headers[:first]
+            done += first
+        data = self._data
+        if done < self._count:
+            raise ValueError(f"{data.cells} cells need {self._count} more groups, not {done}")
+        pages_held = sealed_groups(data.cells) * data.layout.group_pages
+        self._data = replace(  # copies, so that nothing keeps a file mapped
+            data,
+            window=data.window.clone(),
+            history=data.history[..., :pages_held].clone(),
+            forecast=None if data.forecast is None else data.forecast[:, :pages_held].clone(),
+            pieces=(),
+        )
+
+    def snapshot(self) -> Snapshot:
+        """Sends the headers to the device, and rebuilds the sketch."""
+        data, store, first = self._data, self._store, 0
+        with working_on(self._device):
+            headers = self._headers.to(self._device)
+            for chunk, span in runs(self._groups):
                 part = slice(first, first := first + span.stop - span.start)
-                chunk.pages[span] = pages[part]
-                chunk.digests[span, :, : layout.header_bytes] = headers[part]
-            done += len(pages)
-        if done < count:
-            raise ValueError(f"{cells} cells need {count} more groups, and {done} were given")
-        if count:
-            store.kernels.sketch(store, 0, 0, count)
-        groups = (*shared, *store.groups[0])
-        addresses = addresses_of(groups) if groups else store.table[0]
-        pages_held = len(groups) * layout.group_pages
-        # Copies, so that nothing keeps a file mapped.
-        history = data.history[..., :pages_held].clone()
-        forecast = None if data.forecast is None else data.forecast[:, :pages_held].clone()
-        state = groups, addresses, window.clone(), history, forecast
-    return Snapshot(layout, device, cells, data.raw_from, *state)
+                chunk.digests[span, :, : data.layout.header_bytes] = headers[part]
+            if self._count:
+                store.kernels.sketch(store, 0, 0, self._count)
+            groups = (*self._shared, *self._groups)
+            addresses = addresses_of(groups) if groups else store.table[0]
+        state = groups, addresses, data.window, data.history, data.forecast
+        return Snapshot(data.layout, self._device, data.cells, data.raw_from, *state)

@@ -1,19 +1,18 @@
 """The authoritative copy of one layer's keys and values."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, islice
-from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from .._base.tensors import reordered, widened
+from .._base.tensors import widened
 from ..kernels.backend import Kernels, load_kernels
 from ..kernels.buffers import StoreBuffers
 from ..kernels.layout import FIRST, GROUP, RING, WINDOW, Layout, first_recent, sealed_groups
 from .arena import Group, arena_for, check_groups, runs, shared_prefix
-from .journal import Journal, require
+from .commit import Change, assignment, commit, require
 from .window import BATCH_GROUPS, read_raw, read_sealed, rewind, write_raw
 
 GROWTH = 256  # cells of room added at a time
@@ -22,8 +21,7 @@ GROWTH = 256  # cells of room added at a time
 class Store(StoreBuffers):
     """A row's groups are its sealed ones, which it may share, and then spare ones of its own.
 
-    It does not know how long a row is: its callers say. A method that changes it notes how to undo
-    that in the journal, and none waits for the device.
+    It does not know how long a row is: its callers say. No method waits for the device.
     """
 
     groups: list[tuple[Group, ...]]
@@ -35,23 +33,18 @@ class Store(StoreBuffers):
         shape: tuple[int, int],
         dtype: torch.dtype,
         device: torch.device,
-        journal: Journal,
         first_head: int = 0,
     ) -> None:
         (rows, self.heads), self.first_head = shape, first_head
-        self.kernels, self.device, self.journal = kernels, device, journal
+        self.kernels, self.tuned, self.device = kernels, kernels, device
         self.arena = arena_for(layout, self.heads, device)
         self.raw_from = [FIRST] * rows  # earlier cells have been overwritten in the ring
+        self.shared = [0] * rows  # leading groups that others may hold, and that stay as they are
         super().__init__(
             layout=layout,
             window=torch.zeros(*shape, 2, WINDOW, layout.width, dtype=dtype, device=device),
             table=torch.zeros(rows, 0, 2, dtype=torch.int64, device=device),
             groups=[()] * rows,
-        )
-
-    def __reduce_ex__(self, protocol: object) -> NoReturn:
-        raise TypeError(
-            "a filled stream holds addresses and cannot be pickled; use stream.save or cache.save"
         )
 
     @property
@@ -66,28 +59,49 @@ class Store(StoreBuffers):
     def widen(self, room: int) -> None:
         """Makes the table long enough for this many cells, a multiple of GROWTH."""
         if room > self.room:
-            self.journal.on_failure(setattr, self, "table", self.table)
             self.table = widened(self.table, 1, room // GROUP)
 
     def missing(self, row: int, cells: int) -> int:
         """The groups that a row lacks for that many cells."""
         return max(sealed_groups(cells) - len(self.groups[row]), 0)
 
-    def provide(self, wanted: Mapping[int, int]) -> None:
-        """Gives rows spare groups, so that each can hold so many cells."""
-        missing = {row: n for row, cells in wanted.items() if (n := self.missing(row, cells))}
-        if not missing:
-            return
-        spare = iter(self.arena.take(sum(missing.values()), self.kernels.locate))
-        for row, count in missing.items():
-            ours, new = self.groups[row], tuple(islice(spare, count))
-            self.table[row, len(ours) : len(ours) + count] = addresses_of(new)
-            self.journal.put(self.groups, row, ours + new)
-        self._follow_arena()
+    def growth(
+        self, kept: Mapping[int, int], wanted: Mapping[int, int], idle: Iterable[Group] = ()
+    ) -> Change:
+        """Gives rows spare groups after the number that each has `kept`, until it can hold the
+        cells that are `wanted`. `idle` groups are used first. The table must be widened too."""
+        counts = {row: max(sealed_groups(cells) - kept[row], 0) for row, cells in wanted.items()}
+        spare = list(idle)
+        spare += self.arena.take(max(sum(counts.values()) - len(spare), 0), self.tuned.locate)
+        handed = iter(spare)
+        new = {row: tuple(islice(handed, count)) for row, count in counts.items()}
+        addresses = {row: addresses_of(groups) for row, groups in new.items() if groups}
 
-    def _follow_arena(self) -> None:
-        if self.device.type == "cuda" and not self.arena.pinned:
-            self.kernels = load_kernels("reference")
+        def grow() -> None:
+            for row, groups in new.items():
+                self.groups[row] = self.groups[row][: kept[row]] + groups
+                if groups:
+                    self.table[row, kept[row] : kept[row] + len(groups)] = addresses[row]
+            self.follow_arena()
+
+        return grow
+
+    def addition(self, wanted: Mapping[int, int]) -> Change:
+        """The same, after all the groups that the rows have."""
+        return self.growth({row: len(self.groups[row]) for row in wanted}, wanted)
+
+    def provide(self, wanted: Mapping[int, int]) -> None:
+        commit([self.addition(wanted)])
+
+    def follow_arena(self) -> None:
+        """A GPU's own kernels can read only pinned RAM."""
+        if self.device.type == "cuda":
+            self.kernels = self.tuned if self.arena.pinned else load_kernels("reference")
+
+    def share(self, row: int, count: int) -> tuple[Group, ...]:
+        """A row's first sealed groups, for others to hold."""
+        self.shared[row] = max(self.shared[row], count)
+        return self.groups[row][:count]
 
     def extend(self, row: int, past: int, k: Tensor, v: Tensor) -> None:
         """Adds any number of cells [H, n, head_dim], for which the row must have groups."""
@@ -111,15 +125,10 @@ class Store(StoreBuffers):
     def keep_raw(self, row: int, past: int, k: Tensor, v: Tensor) -> None:
         """Puts the first and the last of the new cells in the window."""
         end, window = past + k.shape[1], self.window[row]
-        self.journal.keep_contents(window)
         for start, stop in ((past, min(end, FIRST)), (max(past, FIRST, end - RING), end)):
             if start < stop:
                 new = slice(start - past, stop - past)
                 write_raw(window, start, torch.stack([k[:, new], v[:, new]], 1))
-
-    def retract(self, row: int, past: int, tokens: int) -> None:
-        """Notes what an abandoned step has overwritten in the ring."""
-        self.raw_from[row] = max(self.raw_from[row], past + tokens - RING)
 
     def read(self, row: int, cells: int, start: int, out: Tensor) -> None:
         """Fills out [H, 2, n, head_dim] from `start` on, in a row that has so many cells: raw where
@@ -131,43 +140,55 @@ class Store(StoreBuffers):
         if (low := max(start, FIRST)) < (high := min(end, recent)):
             read_sealed(self.groups[row], low, out[:, :, low - start : high - start])
 
-    def truncate(self, row: int, old: int, new: int) -> None:
-        groups, window = self.groups[row], self.window[row]
-        if max(self.raw_from[row], old - RING) > first_recent(new):
-            self.journal.keep_contents(window)
-        self.journal.put(self.raw_from, row, rewind(window, groups, self.raw_from[row], old, new))
-        if sealed_groups(new) < sealed_groups(old):  # these may be shared, so never reseal them
-            self.journal.keep_contents(self.table[row, sealed_groups(new) : len(groups)])
-            self.journal.put(self.groups, row, groups[: sealed_groups(new)])
+    def truncation(self, row: int, old: int, new: int) -> Change:
+        """Takes a row's window back. Its groups stay, so the caller drops any that it may not seal
+        again."""
+        lost, start = max(self.raw_from[row], old - RING), first_recent(new)
+        rewound = self.window[row].clone() if min(lost, new) > start else None
+        if rewound is not None:
+            rewind(rewound, self.groups[row], self.raw_from[row], old, new)
+
+        def truncate() -> None:
+            if rewound is not None:
+                self.window[row] = rewound
+            self.raw_from[row] = min(lost, start)
+            self.shared[row] = min(self.shared[row], sealed_groups(new))
+
+        return truncate
 
     def vacate(self, row: int) -> None:
-        self.journal.keep_contents(self.table[row, : len(self.groups[row])])
-        self.journal.put(self.groups, row, ())
-        self.journal.put(self.raw_from, row, FIRST)
+        self.groups[row], self.raw_from[row], self.shared[row] = (), FIRST, 0
 
     def fill(
         self, row: int, groups: tuple[Group, ...], addresses: Tensor, window: Tensor, raw_from: int
     ) -> None:
         """Gives a vacant row a sequence's sealed groups and window."""
         self.table[row, : len(groups)].copy_(addresses, non_blocking=True)
-        self.journal.keep_contents(self.window[row])
         self.window[row].copy_(window, non_blocking=True)
-        self.journal.put(self.groups, row, groups)
-        self.journal.put(self.raw_from, row, raw_from)
-        self._follow_arena()
+        self.groups[row], self.raw_from[row], self.shared[row] = groups, raw_from, len(groups)
+        self.follow_arena()
 
-    def reorder(self, rows: Tensor, order: list[int], cells: list[int]) -> list[int]:
-        """Makes row i a copy of row order[i], which has cells[i], sharing its sealed groups.
+    def reordering(
+        self, rows: Tensor, order: list[int], cells: list[int], wanted: Mapping[int, int]
+    ) -> tuple[list[Change], list[int]]:
+        """Makes row i a copy of row order[i], sharing its sealed groups. `cells` are by the old
+        rows, and those `wanted` by the new.
 
-        Returns how many leading groups each row has in common with the row that stood there.
+        Also returns how many leading groups each row has in common with the row that stood there.
         """
-        self.journal.keep_attributes(self)
-        self.journal.keep_contents(self.window, self.table)
-        groups = [self.groups[row][: sealed_groups(n)] for row, n in zip(order, cells, strict=True)]
-        kept = list(map(shared_prefix, groups, self.groups))
-        self.window, self.table = reordered(self.window, rows), reordered(self.table, rows)
-        self.groups, self.raw_from = groups, [self.raw_from[row] for row in order]
-        return kept
+        sealed = list(map(sealed_groups, cells))
+        groups = [self.groups[row][: sealed[row]] for row in order]
+        idle = chain(*(own[count:] for own, count in zip(self.groups, sealed, strict=True)))
+        reorder = assignment(
+            self,
+            window=self.window[rows],
+            table=self.table[rows],
+            groups=groups,
+            raw_from=[self.raw_from[row] for row in order],
+            shared=list(map(len, groups)),
+        )
+        grow = self.growth(dict(enumerate(map(len, groups))), wanted, idle)
+        return [reorder, grow], list(map(shared_prefix, groups, self.groups))
 
     def check(self, cells: Sequence[int]) -> None:
         require(not self.window[..., self.layout.head_dim :].any(), "unused channels are zero")
@@ -180,6 +201,7 @@ class Store(StoreBuffers):
             require(self.raw_from[row] <= first_recent(count), "the ring holds the recent cells")
             spare = groups[sealed_groups(count) :]
             require(all(holders[group] == 1 for group in spare), "no spare is shared")
+            require(self.shared[row] <= sealed_groups(count), "only sealed groups are shared")
 
 
 def addresses_of(groups: Sequence[Group]) -> Tensor:

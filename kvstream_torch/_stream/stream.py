@@ -1,12 +1,12 @@
-"""KVStream: the public face of one attention layer's cache."""
+"""KVStream: the public view of one layer of a cache."""
 
 import warnings
-import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import asdict
-from typing import Any, Self, cast
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any, Self, SupportsIndex, cast
 
 import torch
 from torch import Tensor
@@ -18,11 +18,11 @@ from .._base.tensors import plain, working_on
 from .._saving.stream_file import SavedStream, read_stream, write_stream
 from ..kernels.buffers import Query
 from . import checks
-from .equal_rows import EqualRows
+from .commit import attempt, commit
 from .hooks import Hook
-from .journal import Journal
 from .latent import Expansion, call_sizes
 from .layer import Attention, Layer, LayerShape
+from .lockstep import Lockstep
 from .operators import Ticket
 from .positions import Positions
 from .snapshot import Snapshot, exported_rows, imported_rows
@@ -38,13 +38,16 @@ class KVStream(torch.nn.Module):
     until `reset`. A call that raises leaves the stream as it was; after Ctrl-C it is either as it
     was or as the whole call would leave it.
 
-    The members with one underscore are for the rest of this package, which leaves `_rows` alone.
+    The members with one underscore are for the rest of this package.
     """
 
-    _rows: EqualRows | None  # None until the first call
+    # None until the first call. The streams of a StreamingCache have the same, until one of them
+    # is changed alone.
+    _rows: Lockstep | None = None
+    _index = 0  # among its layers
     _reserved: int  # positions that the first call will reserve
-    _room = 0  # and those for which it will make tables and a pool
     _prompt_length: int | None = None  # where the prompt that is being read ends
+    _rank = 0, 1  # under tensor parallelism: this process's number, and all ranks' KV heads
     _ticket: Ticket
 
     def __init__(self, kv_heads: int, head_dim: int, **options: Any) -> None:
@@ -67,7 +70,7 @@ class KVStream(torch.nn.Module):
         device, since an int would be a constant of the graph."""
         if torch.compiler.is_dynamo_compiling():
             return cast(int, self._length_tensor())
-        return self._rows.length if self._rows else 0
+        return self._rows.length(self._index) if self._rows else 0
 
     def forward(
         self,
@@ -100,13 +103,15 @@ class KVStream(torch.nn.Module):
         sinks: Tensor | None,
         reader: int | None,
         expansion: Expansion | None = None,
+        causal: int = 1,
     ) -> Tensor:
-        """`reader` numbers the model layers that share this call's kv; only the first appends."""
+        """In a StreamingCache's pass, `reader` numbers the model layers that share this call's kv;
+        only the first appends. `causal` is a Feed's, or 0 for all the tokens."""
         k, v = kv
         attend: Callable[..., Tensor] = self._attend_now
         if torch.compiler.is_dynamo_compiling() and q.dim() == 4 and not _wants_gradients(q, k, v):
             attend = self._ticket.attend
-        rest = scale, mask, indices, softcap, sinks, reader, *(expansion or (None, None))
+        rest = scale, mask, indices, softcap, sinks, reader, causal, *(expansion or (None, None))
         return attend(q, k, v, *rest).transpose(1, 2)
 
     @torch.compiler.disable(reason="kvstream has no gradients; compile under torch.no_grad()")
@@ -121,6 +126,7 @@ class KVStream(torch.nn.Module):
         softcap: float | None,
         sinks: Tensor | None,
         reader: int | None,
+        causal: int,
         to_keys: Tensor | None,
         to_values: Tensor | None,
     ) -> Tensor:
@@ -142,7 +148,10 @@ class KVStream(torch.nn.Module):
         if tokens:
             kv, hooks = (plain(k), plain(k if self._latent else v)), self._select_hooks.values()
             call = Attention(query, kv, out, reader or 0, hooks, expansion=expansion)
-            self._run(k, EqualRows.attend, call, mask, indices, self._prompt_length)
+            if reader is None:
+                self._part()
+            rest = mask, indices, self._prompt_length, causal or k.shape[2]
+            self._run(k, Lockstep.attend, call, *rest)
         return _NoBackward.apply(out, q, k, v) if _wants_gradients(q, k, v) else out
 
     @torch.compiler.disable
@@ -150,7 +159,8 @@ class KVStream(torch.nn.Module):
         """Stores k and v without attending."""
         mask = self._check_input(k, v, mask)
         if k.shape[2]:
-            self._run(k, EqualRows.append, plain(k), plain(k if self._latent else v), mask)
+            self._part()
+            self._run(k, Lockstep.append, plain(k), plain(k if self._latent else v), mask)
 
     @torch.compiler.disable
     def reserve(self, tokens: int, *, recapture: bool = False) -> None:
@@ -163,8 +173,6 @@ class KVStream(torch.nn.Module):
         if not self._rows:
             self._reserved = max(self._reserved, tokens)
             return
-        if recapture and self._rows.captured:
-            self._adopt(self._rows)
         with working_on(self._rows.device):
             self._rows.reserve(tokens, recapture)
 
@@ -173,23 +181,13 @@ class KVStream(torch.nn.Module):
         """Keeps the first `length` positions. Going back 16 or fewer restores every bit."""
         length = parse_size("length", length, least=0, most=self.length)
         if self._rows and length < self.length:
-            self._events["rollback"] += 1
-            with working_on(self._rows.device):
-                self._rows.truncate(length)
+            self._change(Lockstep.truncation, length)
 
     @torch.compiler.disable
     def reorder(self, rows: Tensor | Sequence[int]) -> None:
         """Makes sequence i a copy of sequence `rows[i]`, as beam search does. Pages are shared."""
-        if not self._rows:
-            return
-        listed = rows.tolist() if isinstance(rows, Tensor) else rows
-        if not isinstance(listed, Sequence) or not listed:
-            raise ValueError("rows must list at least one sequence number")
-        order = [parse_size("each of rows", row, least=0, most=self._batch - 1) for row in listed]
-        if order != list(range(self._batch)):
-            self._events["reorder"] += 1
-            with working_on(self._rows.device):
-                self._rows.reorder(order)
+        if self._rows:
+            self._change(Lockstep.reordering, checks.checked_order(rows, self._batch))
 
     @torch.compiler.disable
     def reset(self) -> None:
@@ -197,7 +195,6 @@ class KVStream(torch.nn.Module):
         if self._rows:
             self._events["reset"] += 1
         self._adopt(None)
-        self._room = 0
 
     @torch.compiler.disable
     def save(self, path: StrPath) -> None:
@@ -225,7 +222,11 @@ class KVStream(torch.nn.Module):
         if not self._rows:
             return Stats()
         with working_on(self._rows.device):
-            return self._rows.stats()
+            self._rows.synchronize()
+            self._layer.store.arena.trim()
+            stats = self._layer.stats()
+        shared = self._rows.own_bytes() if self._index == min(self._rows.cache.layers) else 0
+        return replace(stats, device_bytes=stats.device_bytes + shared)
 
     def register_select_hook(self, hook: Hook) -> RemovableHandle:
         """Calls `hook(selected)` before each resolve call that names a page.
@@ -242,27 +243,37 @@ class KVStream(torch.nn.Module):
         shape = {"kv_heads": self._kv_heads, "head_dim": self._head_dim}
         return ", ".join(f"{k}={v!r}" for k, v in (shape | asdict(self._options)).items())
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if self._rows:
+            raise TypeError(
+                "a filled stream holds addresses and cannot be pickled; use stream.save or "
+                "cache.save"
+            )
+        return super().__reduce_ex__(protocol)
+
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_ticket": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._adopt(self._rows, self._reserved)
+        self._adopt(None, self._reserved)
 
+    @torch.compiler.disable
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """Shares the sealed pages. Select hooks stay with the original."""
-        return self._with_rows(EqualRows.copy, memo)
-
-    @property
-    def _prefill_cells(self) -> float | None:
-        """The mean number of cells that a query attended to, in prefill that was not stepwise."""
-        cells, queries = self._rows.layer.prefill_tally.tolist() if self._rows else (0, 0)
-        return cells / queries if queries else None
+        """Shares the sealed pages, and copies the pool. Select hooks stay with the original."""
+        copy = memo[id(self)] = object.__new__(type(self))
+        own = {"_rows": None, "_select_hooks": OrderedDict()}
+        copy.__setstate__(deepcopy(self.__getstate__() | own, memo))
+        if self._rows:
+            copy._hold(self._snapshots(), self._real())
+            with working_on(self._rows.device):
+                copy._layer.copy_pool(self._layer)
+        return copy
 
     @property
     def _layer(self) -> Layer:
         assert self._rows
-        return self._rows.layer
+        return self._rows.cache.layers[self._index]
 
     @property
     def _positions(self) -> Positions:
@@ -272,49 +283,50 @@ class KVStream(torch.nn.Module):
     @property
     def _batch(self) -> int:
         """0 until the first call."""
-        return len(self._rows.layer.store.groups) if self._rows else 0
-
-    @property
-    def _device(self) -> torch.device | None:
-        return self._rows.device if self._rows else None
+        return self._rows.cache.rows if self._rows else 0
 
     @property
     def _dtype(self) -> torch.dtype | None:
-        return self._rows.layer.store.window.dtype if self._rows else None
+        return self._layer.shape.dtype if self._rows else None
 
     @property
-    def _padded(self) -> bool:
-        """Whether a row holds padding. This never waits for a GPU, so there it can miss padding
-        that only the masks of the latest decode steps have brought."""
-        return self._rows is not None and self._rows.positions.padded()
+    def _prefill_cells(self) -> float | None:
+        """The mean number of cells that a query attended to, in prefill that was not stepwise."""
+        cells, queries = self._layer.prefill_tally.tolist() if self._rows else (0, 0)
+        return cells / queries if queries else None
 
     @property
     def _evicted(self) -> bool:
         """Whether a pool has been too small for the pages that it read."""
-        return self._rows is not None and self._rows.layer.pool.has_evicted()
+        return self._rows is not None and self._layer.pool.has_evicted()
 
     def _length_tensor(self) -> Tensor:
         """`length` as an int64 scalar on the device, which neither waits nor breaks a graph."""
-        if torch.compiler.is_compiling() or not self._rows:
-            return self._ticket.length()
-        return self._rows.positions.lengths[0].long()
+        return self._ticket.length() if torch.compiler.is_compiling() else self._length_now()
+
+    def _length_now(self) -> Tensor:
+        rows = self._rows
+        return rows.length_on_device(self._index) if rows else torch.tensor(0, device="cpu")
 
     @torch.compiler.disable
     def _real(self) -> Tensor:
         """bool [batch, length], False for padding."""
         if not self._rows:
             return torch.zeros(0, 0, dtype=torch.bool)
-        return self._rows.positions.real(self.length)
+        return self._positions.real(self.length)
 
     @torch.compiler.disable
     def _read(self) -> tuple[Tensor, Tensor]:
         """The keys and values [batch, kv_heads, length, head_dim], as attention would read them.
         Padding is zero."""
-        shape = (self._batch, self._kv_heads, 2, self.length, self._head_dim)
-        kv = torch.zeros(shape, dtype=self._dtype, device=self._device)
-        if self._rows:
-            with working_on(kv.device):
-                self._rows.read(kv)
+        store, length = self._layer.store, self.length
+        kv = store.window.new_zeros(self._batch, self._kv_heads, 2, length, self._head_dim)
+        with working_on(kv.device):
+            for row, cells in enumerate(self._positions.cells_at(length)):
+                own = kv[row] if cells == length else torch.empty_like(kv[row, :, :, :cells])
+                store.read(row, cells, 0, own)
+                if cells < length:
+                    kv[row][:, :, self._real()[row]] = own
         return kv[:, :, 0], kv[:, :, 1, :, : self._latent or None]
 
     @torch.compiler.disable
@@ -323,85 +335,25 @@ class KVStream(torch.nn.Module):
         if not self._rows:
             return []
         with working_on(self._rows.device):
-            return self._rows.snapshots()
+            self._rows.catch_up()
+            return [self._layer.snapshot(*row) for row in enumerate(self._rows.cells())]
 
     @torch.compiler.disable
     def _hold(self, snapshots: Sequence[Snapshot], real: Tensor | None = None) -> None:
         """Drops what the rows hold, and gives each a sequence, whose pages it shares. `real` is
-        bool [batch, length], False for padding, which by default comes first. With no snapshots,
-        the rows stay, empty.
-
-        If the batch, dtype and device are the same, no buffer moves, so a CUDA graph stays valid.
-        """
-        rows = self._rows
-        if rows and rows.positions.length:
+        bool [batch, length], False for padding, which by default comes first."""
+        if not snapshots:
+            return self.reset()
+        first = snapshots[0]
+        self._adopt_shape(len(first.window), first.layout.head_dim, first.layout.latent)
+        with working_on(first.device):
+            rows = self._new_rows(snapshots, first.window.dtype, first.device, real)
+        if self._rows:
             self._events["reset"] += 1
-        form = self._batch, self._dtype, self._device
-        wanted = (
-            (len(snapshots), snapshots[0].window.dtype, snapshots[0].device) if snapshots else form
-        )
-        if rows and wanted == form:
-            with working_on(rows.device):
-                rows.hold(snapshots, real)
-        elif snapshots:
-            first, reserved = snapshots[0], self._reserved
-            self._adopt(None, reserved)
-            self._adopt_shape(len(first.window), first.layout.head_dim, first.layout.latent)
-            with working_on(first.device):
-                rows = self._new_rows(len(snapshots), first.window.dtype, first.device)
-                rows.hold(snapshots, real)
-                if reserved:
-                    rows.reserve(reserved)
-            self._adopt(rows)
-
-    @torch.compiler.disable
-    def _reserve_room(self, tokens: int) -> None:
-        """Makes tables and a pool for this length, but takes no RAM for pages. Up to there,
-        `reserve` then moves no buffer, even once a CUDA graph has captured a step."""
-        self._room = tokens
-        if self._rows:
-            with working_on(self._rows.device):
-                self._rows.reserve(0, room=tokens)
-
-    def _provide_next(self) -> None:
-        """Allocates what the next token needs, as a CUDA graph's replay cannot."""
-        rows = self._rows
-        if rows and (rows.length >= rows.positions.capacity or not rows.layer.fitted):
-            self.reserve(rows.length + 1)
-
-    @property
-    def _buffers_key(self) -> object:
-        """It changes when a CUDA graph of an earlier step would no longer be this stream's."""
-        return self._rows and (weakref.ref(self._rows), id(self._rows.layer.store.kernels))
-
-    @torch.compiler.disable
-    def _exchange(self, spare: EqualRows | None) -> EqualRows | None:
-        """Moves the sequences and counters to buffers that an earlier exchange returned, or to new
-        ones. Returns the old buffers, empty."""
-        old, new, self._room = self._rows, spare, 0
-        if old:
-            window = old.layer.store.window
-            with working_on(old.device):
-                new = new or self._new_rows(len(window), window.dtype, old.device)
-                new.hold(old.snapshots(), self._real())
-                old.layer.move_counters(new.layer)
-        elif new:
-            shape = new.layer.shape
-            self._adopt_shape(shape.kv_heads, shape.head_dim, shape.latent)
-        self._adopt(new)
-        if old:
-            with working_on(old.device):
-                old.hold([], None)
-        return old
-
-    def _replayed(self, length: int) -> None:
-        """Says what length a CUDA graph's replays have reached. From now on `length` trusts the
-        caller to say so, and does not wait for the device."""
-        if self._rows:
-            self._rows.replayed(length)
+        self._adopt(rows)
 
     def _check(self) -> None:
-        """Raises AssertionError if the parts of the stream disagree."""
+        """Raises AssertionError if the parts of the cache disagree."""
         if self._rows:
             with working_on(self._rows.device):
                 self._rows.check()
@@ -414,27 +366,36 @@ class KVStream(torch.nn.Module):
             self._latent = parse_size("the latent's size", latent, least=0, most=MAX_HEAD_DIM)
             self._head_dim = parse_size("head_dim", head_dim, most=MAX_HEAD_DIM + latent)
 
-    def _adopt(self, rows: EqualRows | None, reserved: int = 0) -> None:
+    def _adopt(self, rows: Lockstep | None, reserved: int = 0) -> None:
         """Takes a new ticket too, so that torch.compile replays no CUDA graph of the old rows."""
         ticket = Ticket(self, rows.device if rows else torch.device("cpu"))
-        vars(self).update(_rows=rows, _reserved=reserved, _ticket=ticket)
+        settle = partial(vars(self).update, _reserved=reserved, _ticket=ticket)
+        commit([partial(self._move, self._rows, self._index, rows, 0), settle])
 
-    @torch.compiler.disable
-    def _with_rows(
-        self, copy_rows: Callable[[EqualRows], EqualRows | None], memo: dict[int, Any]
-    ) -> Self:
-        copy = memo[id(self)] = object.__new__(type(self))
-        state: dict[str, Any] = deepcopy(
-            self.__getstate__() | {"_rows": None, "_select_hooks": OrderedDict()}, memo
-        )
-        if self._rows:
-            with working_on(self._rows.device):
-                state["_rows"] = copy_rows(self._rows)
-        copy.__setstate__(state)
-        return copy
+    def _move(self, old: Lockstep | None, old_index: int, new: Lockstep | None, index: int) -> None:
+        if old:
+            old.cache.layers.pop(old_index, None)
+            old.views.pop(old_index, None)
+        if new:
+            new.views[index] = self
+        vars(self).update(_rows=new, _index=index)
+
+    def _renew_ticket(self) -> None:
+        self._ticket = Ticket(self, self._layer.shape.device)
+
+    def _part(self) -> None:
+        """Leaves the other layers of its cache, before it is changed without them."""
+        if self._rows and len(self._rows.cache.layers) > 1:
+            unite({0: self})
+
+    def _change(self, prepare: Callable[[Lockstep, Any], Any], argument: object) -> None:
+        self._part()
+        assert self._rows
+        with working_on(self._rows.device):
+            attempt(partial(prepare, self._rows, argument))
 
     def _check_input(self, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor | None:
-        held = self._rows.layer.store.window if self._rows else None
+        held = self._layer.store.window if self._rows else None
         checks.check_kv(k, v, self._kv_heads, self._head_dim, self._latent, held)
         return checks.checked_mask(mask, k)
 
@@ -442,24 +403,37 @@ class KVStream(torch.nn.Module):
         """A first call makes the rows, and keeps them only if the call succeeds."""
         with working_on(k.device):
             if self._rows:
-                return method(self._rows, *args)
-            rows = self._new_rows(len(k), k.dtype, k.device)
-            method(rows, *args)
+                return method(self._rows, self._index, *args)
+            rows = self._new_rows([None] * len(k), k.dtype, k.device)
+            method(rows, 0, *args)
             self._adopt(rows)
 
-    def _new_rows(self, batch: int, dtype: torch.dtype, device: torch.device) -> EqualRows:
-        shape = LayerShape(
-            self._options, self._kv_heads, self._head_dim, dtype, device, self._latent
-        )
-        rows = EqualRows(shape, batch)
-        rows.reserve(self._reserved, room=self._room)
+    def _new_rows(
+        self,
+        snapshots: Sequence[Snapshot | None],
+        dtype: torch.dtype,
+        device: torch.device,
+        real: Tensor | None = None,
+    ) -> Lockstep:
+        (rank, all_heads), heads = self._rank, self._kv_heads
+        first_head = 0 if self._latent else rank * heads % all_heads
+        sizes = heads, self._head_dim, dtype, device, self._latent, first_head
+        rows = Lockstep.of(LayerShape(self._options, *sizes), snapshots, real)
+        if self._reserved:
+            rows.reserve(self._reserved)
         return rows
 
 
-def together(streams: Iterable[KVStream], operation: Callable[[Journal], None]) -> None:
-    """Runs an operation that truncates, reorders or reserves several streams, and undoes all of it
-    if it raises. In the journal that it is given, it can note how to undo changes of its own."""
-    Journal.span([stream._rows.journal for stream in streams if stream._rows], operation)
+def unite(streams: Mapping[int, KVStream]) -> None:
+    """Makes streams whose rows agree the layers of one cache, under these numbers."""
+    owners = [stream._rows for stream in streams.values() if stream._rows]
+    with working_on(owners[0].device):
+        rows, changes = Lockstep.like(owners), []
+        for index, stream in streams.items():
+            changes.append(partial(rows.cache.adopt, index, stream._layer))
+            changes.append(partial(stream._move, stream._rows, stream._index, rows, index))
+        commit(changes)
+        rows.provide_scratch()
 
 
 def _wants_gradients(q: Tensor, k: Tensor, v: Tensor) -> bool:

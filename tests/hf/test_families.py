@@ -76,7 +76,7 @@ def test_a_models_own_indexer_replaces_the_sketch(family):
     cache = StreamingCache(model)
     generate(model, cache, prompt(400), tokens=2)
     assert list(cache.streams) == [1, 3]
-    assert all(not stream._rows.layer.store.layout.sketch for stream in cache.streams.values())
+    assert all(not stream._layer.store.layout.sketch for stream in cache.streams.values())
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,7 @@ def test_each_layers_pool_lives_on_its_own_device():
         q, k, v = (torch.randn(1, heads, 401, 32, device=device) for heads in (4, 2, 2))
         stream.append(k[:, :, :400], v[:, :, :400])
         stream(q[:, :, 400:], k[:, :, 400:], v[:, :, 400:])
-        assert stream._rows.layer.pool.data.device.type == device
+        assert stream._layer.pool.data.device.type == device
 
 
 @pytest.mark.slow
@@ -153,7 +153,7 @@ def test_a_dropped_cache_is_freed_while_its_model_lives():
     model = tiny()
     cache = sparse(model)
     generate(model, cache, prompt(400), tokens=2)
-    store = weakref.ref(cache.streams[0]._rows.layer.store)
+    store = weakref.ref(cache.streams[0]._layer.store)
     del cache
     gc.collect()
     assert store() is None

@@ -4,16 +4,15 @@ import copy
 
 import pytest
 import torch
-import transformers
 
 from kvstream_torch import StreamingCache, enable
+from kvstream_torch._hf import generation
 from kvstream_torch._hf.feeding import feed
 from kvstream_torch._hf.rotary import regime
-from tests.helpers import relative_error
+from tests.helpers import SPARSE, relative_error
 from tests.hf.models import EXACT, build, generate, generated_logits, logits, prompt, qwen_vl, tiny
 
 CLOSE = 0.004
-OLD = transformers.__version__.startswith("5.17")
 LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 1e4,
@@ -93,16 +92,51 @@ def test_a_prompt_of_only_the_new_tokens():
     assert torch.equal(cache.tokens[:, :60], ids)
 
 
-def test_what_would_feed_the_prompt_twice_is_refused_or_right():
+def test_what_would_feed_the_prompt_twice_is_refused():
     model, ids, cache = tiny(), prompt(60), exact(tiny())
     logits(model, cache, ids[:, :40], 40)
     with pytest.raises(ValueError, match=r"speculative.*reset"):
         generate(model, cache, ids, prompt_lookup_num_tokens=3)
-    if OLD:
-        with pytest.raises(ValueError, match="leave prefill_chunk_size out"):
-            generate(model, cache, ids, prefill_chunk_size=8)
-    chunks = {} if OLD else {"prefill_chunk_size": 8}
-    assert torch.equal(generate(model, cache, ids, **chunks), generate(model, None, ids))
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_chunks_go_on_from_a_filled_cache(padded, monkeypatch):
+    """Both by this release of transformers, and as for one that cannot."""
+    model, ids = tiny(), prompt(61, batch=2)
+    ids[0, : 5 * padded] = 0
+    expected = generated_logits(model, None, ids)
+    for resumes in {generation._CHUNKS_RESUME, False}:
+        monkeypatch.setattr(generation, "_CHUNKS_RESUME", resumes)
+        generate(model, cache := exact(model), ids[:, :40], tokens=1)
+        actual = generated_logits(model, cache, ids, prefill_chunk_size=8)
+        assert relative_error(actual, expected) < CLOSE
+
+
+CALLS = {
+    "all logits": lambda model, **given: model(**given).logits,
+    "some": lambda model, **given: model(**given, logits_to_keep=300).logits,
+    "named ones": lambda model, **given: model(**given, logits_to_keep=torch.arange(900)).logits,
+    "hidden states": lambda model, **given: model.model(**given).last_hidden_state,
+}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_no_later_token_changes_a_result(call):
+    model, ids = tiny(), prompt(900)
+    other = torch.cat([ids[:, :700], ids[:, 700:].flip(1)], 1)
+    results = [
+        call(model, input_ids=each, past_key_values=StreamingCache(model, **SPARSE))[:, :-200]
+        for each in (ids, other)
+    ]
+    assert torch.equal(*results)
+
+
+def test_a_prompt_that_is_read_for_its_last_logits_stays_sparse():
+    model, ids, cells = tiny(), prompt(1500), []
+    for given in ({"logits_to_keep": 1}, {"logits_to_keep": 4}, {"labels": ids}):
+        model(ids, past_key_values=(cache := StreamingCache(model, **SPARSE)), **given)
+        cells.append(cache.streams[0]._prefill_cells)
+    assert max(cells[:2]) < 650 and cells[2] == 750.5
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3", "phimoe", "dynamic"])

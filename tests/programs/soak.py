@@ -80,8 +80,8 @@ class Soak:
             page = (cells - 17).div(16, rounding_mode="floor")
             sealed = (page >= 0) & (page < (cells[:, -1:] - 80).clamp(min=0) // 64 * 4)
             matches = page[:, None, :, None] == pages[0][:, :, None]  # [batch, heads, cells, pages]
-            selected, rows = matches.any(-1), self.streams[0]._rows
-            boosts = rows.layer.selector.buffers(rows._single, 2).choice.boosts
+            selected, stream = matches.any(-1), self.streams[0]
+            boosts = stream._layer.selector.buffers(stream._rows._single, 2).choice.boosts
             boosts = boosts[..., : matches.shape[3]].where(matches & sealed[:, None, :, None], 0)
             times = boosts.sum(-1).exp2().repeat_interleave(2, 1)[:, :, None]
             visible &= (selected | ~sealed[:, None]).repeat_interleave(2, 1)[:, :, None]

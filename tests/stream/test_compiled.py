@@ -105,8 +105,8 @@ def test_after_a_reserve_and_a_prompt_a_step_keeps_nothing_new(prompt, reserve_f
 
 
 def addresses(stream):
-    layer = stream._rows.layer
-    owners = layer.store, layer.pool, stream._rows.positions
+    layer = stream._layer
+    owners = layer.store, layer.pool, stream._positions
     held = [
         *(value for owner in owners for value in vars(owner).values()),
         *layer.selector.histories,
@@ -132,7 +132,7 @@ def test_no_buffer_moves_once_a_graph_is_captured():
             grow()
     stream.truncate(100)
     stream.reorder([1, 0])
-    assert stream._rows.positions.capacity == 768  # the graph counts on that many
+    assert stream._positions.capacity == 768  # the graph counts on that many
     stream.append(*part(qkv, 100, 768)[1:])
     with pytest.raises(ValueError, match="recapture=True"):
         decode(stream, qkv)

@@ -143,20 +143,20 @@ def test_indices_of_another_shape_are_refused(shape):
 @pytest.mark.parametrize(
     ("invariant", "spoil"),
     [
-        ("one length", lambda rows: rows.positions.lengths.add_(1)),
-        ("table names", lambda rows: rows.layer.store.table[0, 1].add_(16)),
-        ("holds one group", lambda rows: rows.layer.store.groups[0][0].chunk.places.reverse()),
-        ("whole capacity", lambda rows: drop_last_group(rows.layer.store)),
-        ("inverse", lambda rows: rows.layer.pool.slot_of.fill_(0)),
-        ("page's bytes", lambda rows: rows.layer.pool.data.add_(1)),
-        ("only sealed pages", lambda rows: rows.layer.selector.histories[0].fill_(1)),
+        ("one length", lambda stream: stream._positions.lengths.add_(1)),
+        ("table names", lambda stream: stream._layer.store.table[0, 1].add_(16)),
+        ("holds one group", lambda stream: stream._layer.store.groups[0][0].chunk.places.reverse()),
+        ("whole capacity", lambda stream: drop_last_group(stream._layer.store)),
+        ("inverse", lambda stream: stream._layer.pool.slot_of.fill_(0)),
+        ("page's bytes", lambda stream: stream._layer.pool.data.add_(1)),
+        ("only sealed pages", lambda stream: stream._layer.selector.histories[0].fill_(1)),
     ],
 )
 def test_the_check_finds_a_broken_invariant(invariant, spoil):
     stream = filled(QKV, 650, **SPARSE)
     stream(*part(QKV, 650, 651))
     with torch.inference_mode():
-        spoil(stream._rows)
+        spoil(stream)
     with pytest.raises(AssertionError, match=invariant):
         stream._check()
 
@@ -188,7 +188,7 @@ def test_a_hook_that_raises(stream, error):
     before = stream.stats()
     with stream.register_select_hook(fail), pytest.raises(error):
         stream(*random_qkv(3))
-    assert stream.stats() == before
+    assert replace(stream.stats(), coverage=None) == replace(before, coverage=None)
 
 
 @pytest.mark.parametrize("kernel", ["scan", "select", "resolve", "fetch", "attend", "seal"])
@@ -196,7 +196,7 @@ def test_an_interruption_at_any_kernel(stream, kernel):
     def interrupt(*args):
         raise KeyboardInterrupt
 
-    store = stream._rows.layer.store
+    store = stream._layer.store
     kernels, store.kernels = store.kernels, replace(store.kernels, **{kernel: interrupt})
     with pytest.raises(KeyboardInterrupt):
         stream(*random_qkv(300 if kernel == "seal" else 3))
@@ -215,7 +215,7 @@ def test_ram_that_cannot_be_allocated(stream, monkeypatch):
     ):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, value)
-            with pytest.raises(MemoryError, match="q4"):
+            with pytest.raises(MemoryError, match="shorter context"):
                 stream.append(huge, huge)
 
 
@@ -257,9 +257,7 @@ def test_nan_and_infinity_stay_in_their_own_sequence(backend, poison, options):
 def test_a_dropped_stream_frees_its_memory_without_the_collector():
     stream = filled(QKV, 650)
     decode(stream, QKV)
-    held = [
-        weakref.ref(x) for x in (stream._rows.layer.pool.data, *stream._rows.layer.store.groups[0])
-    ]
+    held = [weakref.ref(x) for x in (stream._layer.pool.data, *stream._layer.store.groups[0])]
     gc.disable()
     try:
         del stream

@@ -71,7 +71,7 @@ def test_beams_share_the_prompts_pages(backend):
         stream(*random_qkv(16, batch=4, backend=backend))
         stream.reorder([1, 1, 0, 3])
     assert stream.stats().host_bytes < 1.5 * before
-    rows = stream._rows.layer.store.groups
+    rows = stream._layer.store.groups
     assert all(row[70] is rows[0][70] for row in rows)
 
 

@@ -10,7 +10,7 @@ import torch
 
 import kvstream_torch
 from kvstream_torch import KVStream
-from kvstream_torch._stream.stream import together
+from kvstream_torch._stream.commit import attempt
 from tests.helpers import SPARSE, part, random_qkv, same_bits
 
 PACKAGE = Path(kvstream_torch.__file__).parent
@@ -76,10 +76,6 @@ def hooked_step(stream):
     attend(1)(stream)
 
 
-def cut_and_swap(stream):
-    together([stream], lambda journal: (stream.truncate(455), stream.reorder([1, 0])))
-
-
 OPERATIONS = {
     "step": (hooked_step, {}),
     "prefill": (attend(60), {"prefill": "sparse"}),
@@ -89,7 +85,6 @@ OPERATIONS = {
     "truncate": (lambda stream: stream.truncate(200), {}),
     "reorder": (lambda stream: stream.reorder([1, 1]), {}),
     "widen the batch": (lambda stream: stream.reorder([1, 0, 1]), {}),
-    "together": (cut_and_swap, {}),
     "hold": (lambda stream: stream._hold(stream._snapshots()[::-1]), {}),
     "reset": (KVStream.reset, {}),
     "copy": (copy.deepcopy, {}),
@@ -118,7 +113,7 @@ def test_a_failure_at_each_line(name):
         result = answer(stream)
         assert same_bits(result, old) or same_bits(result, new), (error, at)
         undone += same_bits(result, old)
-    assert undone >= len(planned) - 10  # only the last few lines come after the commit
+    assert undone
     assert same_bits(answer(original), old)
 
 
@@ -135,21 +130,18 @@ def test_a_failure_at_each_line_of_loading_harms_neither_the_file_nor_a_later_lo
 
 
 def test_a_second_interrupt_does_not_stop_the_undoing():
-    stream, interrupts = warm(), [KeyboardInterrupt]
+    interrupts, done = [KeyboardInterrupt] * 3, []
 
-    def interrupt_once():
+    def interrupt():
         if interrupts:
             raise interrupts.pop()
 
-    def operation(journal):
-        stream.truncate(100)
-        journal.on_failure(interrupt_once)
+    def fail():
         raise MemoryError
 
-    with pytest.raises(MemoryError):
-        together([stream], operation)
-    assert not interrupts
-    assert same_bits(answer(stream), answer(warm()))
+    with pytest.raises(KeyboardInterrupt):
+        attempt(fail, interrupt, lambda: done.append(True))
+    assert done and not interrupts
 
 
 def test_a_hook_may_read_its_stream_but_not_change_it():

@@ -137,7 +137,7 @@ def test_the_cpu_scan_rounds_little_and_never_overflows(q_offset):
     for backend in ("cpu", "reference"):
         stream = latent_stream(qkv, 1399, backend=backend, budget=256)
         stream(*part(qkv, 1399))
-        selector = stream._rows.layer.selector
+        selector = stream._layer.selector
         estimate = selector.buffers(stream._rows._single, 6).estimate
         # A page far below its group's best is cut off at float32's range, so compare the best.
         scores.append(estimate.scores[0, 0, 0, :, :80].unflatten(1, (20, 4)).amax(2))

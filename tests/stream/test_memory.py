@@ -38,9 +38,9 @@ def test_a_decode_step_builds_neither_k_nor_v():
 
 def test_growth_never_moves_a_page_or_a_sketch():
     stream = filled(random_qkv(1000), 1000)
-    first = stream._rows.layer.store.table[0, :10].clone()
+    first = stream._layer.store.table[0, :10].clone()
     stream.append(*random_qkv(50_000)[1:])
-    assert torch.equal(stream._rows.layer.store.table[0, :10], first)
+    assert torch.equal(stream._layer.store.table[0, :10], first)
 
 
 @pytest.mark.parametrize("backend", FAST_BACKENDS)

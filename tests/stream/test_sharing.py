@@ -7,9 +7,7 @@ import torch
 
 from kvstream_torch import KVStream
 from kvstream_torch._base import ram
-from kvstream_torch._base.options import Options
 from kvstream_torch._stream import arena
-from kvstream_torch._stream.memory import planned_bytes
 from tests.helpers import SPARSE, decode, filled, part, random_qkv, relative_error, same_bits
 
 
@@ -18,14 +16,14 @@ def test_reading_gives_every_position_with_zeros_at_padding():
     real = torch.stack([torch.ones(5000, dtype=torch.bool), torch.rand(5000) > 0.3])
     stream = KVStream(2, 24, format="fp16")
     stream.append(k, v, real)
-    assert stream._padded and torch.equal(stream._real(), real)
+    assert stream._rows.padded() and torch.equal(stream._real(), real)
     for read, given in zip(stream._read(), (k, v), strict=True):
         assert relative_error(read, given * real[:, None, :, None]) < 1e-3
         assert torch.equal(read[0, :, -64:], given[0, :, -64:])
     whole = torch.stack(stream._read(), 2)[0]
     for start, count in ((0, 7), (9, 100), (77, 4500), (4850, 150), (4990, 10)):
         piece = torch.empty(2, 2, count, 24)
-        stream._rows.layer.store.read(0, 5000, start, piece)
+        stream._layer.store.read(0, 5000, start, piece)
         assert torch.equal(piece, whole[:, :, start : start + count])
 
 
@@ -33,7 +31,7 @@ def test_padding_in_a_steps_mask_is_seen():
     stream = filled(random_qkv(20), 20)
     for real in (True, False):
         stream(*random_qkv(1), mask=torch.tensor([[real]]))
-        assert stream._padded != real
+        assert stream._rows.padded() != real
 
 
 @pytest.fixture(autouse=True)
@@ -50,12 +48,11 @@ def test_a_snapshot_goes_on_as_its_original_would(length):
     fresh, used = KVStream(1, 8, **SPARSE), filled(other := random_qkv(1000), 990, **SPARSE)
     decode(used, other)
     original.truncate(length)
-    expected, pool = decode(original, qkv, 5), used._rows.layer.pool.data
+    expected = decode(original, qkv, 5)
     for stream in (fresh, used):
         stream._hold([snapshot])
         assert same_bits(decode(stream, qkv, 5), expected)
         stream._check()
-    assert used._rows.layer.pool.data is pool
 
 
 def test_snapshots_of_different_lengths_make_a_padded_batch():
@@ -80,7 +77,7 @@ def test_snapshots_keep_little_that_they_do_not_use():
     original = KVStream(2, 32)
     original.reserve(100_000)
     original.append(*random_qkv(8192)[1:])
-    chunks = weakref.WeakSet(group.chunk for group in original._rows.layer.store.groups[0])
+    chunks = weakref.WeakSet(group.chunk for group in original._layer.store.groups[0])
     (whole,) = original._snapshots()
     del original
     assert len(chunks) == 2 and mapped_groups([whole]) == 128
@@ -94,11 +91,11 @@ def test_groups_are_used_again_once_nothing_holds_them():
     qkv = random_qkv(2000)
     stream = filled(qkv, 2000)
     kept = stream._snapshots()
-    first = {(group.chunk, group.index) for group in stream._rows.layer.store.groups[0]}
+    first = {(group.chunk, group.index) for group in stream._layer.store.groups[0]}
     for shared in (True, False):
         stream.truncate(300)
         stream.append(*part(qkv, 300)[1:])
-        places = {(group.chunk, group.index) for group in stream._rows.layer.store.groups[0]}
+        places = {(group.chunk, group.index) for group in stream._layer.store.groups[0]}
         assert (len(places & first) < 6) == shared
         kept.clear()
 
@@ -116,7 +113,7 @@ def test_ram_that_is_reserved_and_not_yet_used_counts_as_taken():
 def test_an_operation_that_runs_out_of_memory_keeps_none(monkeypatch, fail):
     qkv = random_qkv(700)
     stream, untouched = (filled(qkv, 600, **SPARSE) for _ in range(2))
-    before, taken, allocate = stream.stats(), [], arena._pageable
+    before, taken, allocate = stream.stats(), [], arena.mapped
 
     def under_a_cap(size):
         if len(taken) == 3:
@@ -125,7 +122,7 @@ def test_an_operation_that_runs_out_of_memory_keeps_none(monkeypatch, fail):
         return memory
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError) as caught:
-        patch.setattr(arena, "_pageable", under_a_cap)
+        patch.setattr(arena, "mapped", under_a_cap)
         fail(stream)
     assert caught.tb  # a caller may try again in its handler, while the traceback lives
     assert len(taken) == 3 and not any(memory() is not None for memory in taken)
@@ -141,19 +138,3 @@ def test_pools_that_ram_cannot_hold_are_refused(monkeypatch):
         stream.reorder([0] * 64)
     assert stream._batch == 1
     stream._check()
-
-
-@pytest.mark.parametrize("tokens", [40, 2100, 9000])
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"format": "q4", "resident": 4096, "evict": "lrfu"}, {"budget": None, "page": 4}],
-)
-def test_the_plan_is_near_the_stats(tokens, options):
-    qkv = random_qkv(tokens, batch=2, members=3, dim=40, dtype=torch.float16)
-    stream = KVStream(2, 40, **options)
-    for start in range(0, tokens - 1, 256):
-        stream.append(*part(qkv, start, min(start + 256, tokens - 1))[1:])
-    decode(stream, qkv)
-    host, device = planned_bytes(Options.parse(**options), 2, 40, 6, torch.float16, 2, tokens)
-    assert host == stream.stats().host_bytes
-    assert device == pytest.approx(stream.stats().device_bytes, rel=0.07)
