@@ -1,21 +1,20 @@
-"""OpenAI's requests. A field is honoured, or changes nothing, or is refused by name."""
+"""The inner request, which is OpenAI's for a chat or a completion; `apis` translates the others.
 
-import re
+A field is honoured, or changes nothing, or is refused by name.
+"""
+
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, ValidationError
-from pydantic_core import from_json
+from pydantic import Discriminator, Field, Tag
 
 from .._base.options import SEEDS
-from .errors import ApiError
+from .body import Body, Items, JsonObject
 
 MAX_CHOICES = 1024  # prompts times n
-_MAX_MESSAGES = 2**14  # many chat templates take quadratic time
+MAX_MESSAGES = 2**14  # many chat templates take quadratic time
 _MAX_TOOLS = 1024
 _MAX_STOPS, _MAX_STOP_LENGTH = 64, 1024
-_MAX_NAMED = 32  # fields in one error
 
 _IGNORED = {  # they cannot change the answer
     "annotations",
@@ -48,37 +47,29 @@ _NEUTRAL: dict[str, list[Any]] = {  # where a route lacks the field, the values 
     "verbosity": ["medium"],
 }
 
-T = TypeVar("T")
-# Left to itself, pydantic keeps an error of about a kilobyte for each wrong item.
-_List = Annotated[list[T], Field(fail_fast=True)]
+ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 _Biases = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)]
 
 
-class _Object(BaseModel):
-    model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
-
-
-class _StreamOptions(_Object):
+class _StreamOptions(JsonObject):
     include_usage: bool | None = None
 
 
-class _JsonSchema(_Object):
+class _JsonSchema(JsonObject):
     definition: dict[str, Any] | None = Field(None, alias="schema")
     strict: bool | None = None
 
 
-class ResponseFormat(_Object):
+class ResponseFormat(JsonObject):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _JsonSchema | None = None
 
 
-class Request(_Object):
-    """None leaves a setting to the checkpoint's generation config, and then to OpenAI's default."""
+class Settings(Body):
+    """The fields that every protocol takes under one name. None leaves a setting to the
+    checkpoint's generation config, and then to OpenAI's default."""
 
     model: str | None = None
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    n: int | None = Field(None, ge=1, le=128)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, lt=2**31)
@@ -86,34 +77,21 @@ class Request(_Object):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    logit_bias: _Biases | None = None
     seed: int | None = Field(None, ge=SEEDS[0], le=SEEDS[-1])
-    stop: str | _List[str] | None = None
-    response_format: ResponseFormat | None = None
     stream: bool | None = None
-    stream_options: _StreamOptions | None = None
     cache_salt: str | None = None  # these three name a tenant
     user: str | None = None
     safety_identifier: str | None = None
 
-    @classmethod
-    def parse(cls, body: bytes) -> Self:
-        """Its one error names all that is wrong with the fields' names and types."""
-        body = body.removeprefix(b"\xef\xbb\xbf")
-        try:
-            request = cls.model_validate_json(body)
-        except ValidationError as error:
-            unknown: dict[str, Any] = {}
-            with suppress(ValueError, AttributeError):  # the body is no JSON object
-                unknown = {k: v for k, v in from_json(body).items() if k not in cls.model_fields}
-            raise _refusal(_malformed(error) | dict(_unsupported(unknown))) from None
-        if faults := dict(request._unsupported()):
-            raise _refusal(faults, "unsupported_parameter")
-        stops = request.stops
-        if len(stops) > _MAX_STOPS or any(len(stop) > _MAX_STOP_LENGTH for stop in stops):
-            message = f"stop takes up to {_MAX_STOPS} strings of {_MAX_STOP_LENGTH} characters"
-            raise ApiError(400, message, "stop")
-        return request
+
+class Request(Settings):
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    n: int | None = Field(None, ge=1, le=128)
+    logit_bias: _Biases | None = None
+    stop: str | Items[str] | None = None
+    response_format: ResponseFormat | None = None
+    stream_options: _StreamOptions | None = None
 
     @property
     def stops(self) -> list[str]:
@@ -125,59 +103,66 @@ class Request(_Object):
         """How many of the likeliest tokens to list at each place. None asks for no logprobs."""
         raise NotImplementedError
 
-    def _unsupported(self) -> Iterator[tuple[str, str]]:
-        yield from _unsupported(self.model_extra)
+    def _refused(self) -> Iterator[tuple[str, str]]:
+        yield from super()._refused()
         for name in ("stream_options", "response_format"):
             if part := getattr(self, name):
                 yield from _unsupported(part.model_extra, f"{name}.")
+        stops = self.stops
+        if len(stops) > _MAX_STOPS or any(len(stop) > _MAX_STOP_LENGTH for stop in stops):
+            yield "stop", f"it takes up to {_MAX_STOPS} strings of {_MAX_STOP_LENGTH} characters"
+
+    @classmethod
+    def _refused_among(cls, unknown: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+        return _unsupported(unknown)
 
 
-class _Part(_Object):
+class _Part(JsonObject):
     type: str
     text: str | None = None
     refusal: str | None = None
 
 
-class _CalledFunction(_Object):
+class _CalledFunction(JsonObject):
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
-class ToolCall(_Object):
+class ToolCall(JsonObject):
     id: str | None = None
     type: Literal["function"] = "function"
     function: _CalledFunction
 
 
-class Message(_Object):
+class Message(JsonObject):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[_List[_Part], Field(max_length=_MAX_MESSAGES)] | None = None
+    content: str | Annotated[Items[_Part], Field(max_length=MAX_MESSAGES)] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # the same, as some clients name it
-    tool_calls: Annotated[_List[ToolCall], Field(max_length=_MAX_TOOLS)] | None = None
+    tool_calls: Annotated[Items[ToolCall], Field(max_length=_MAX_TOOLS)] | None = None
     tool_call_id: str | None = None
 
 
-class _Function(_Object):
-    name: str = Field(pattern=r"^[\w.:/-]{1,128}$")
+class _Function(JsonObject):
+    name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class Tool(_Object):
+class Tool(JsonObject):
     type: Literal["function"]
     function: _Function
 
 
-class _Allowed(_Object):
+class _Allowed(JsonObject):
     mode: Literal["auto", "required"]
-    tools: Annotated[_List[Tool], Field(max_length=_MAX_TOOLS)]
+    tools: Annotated[Items[Tool], Field(max_length=_MAX_TOOLS)]
 
 
-class _AllowedTools(_Object):
+class _AllowedTools(JsonObject):
     type: Literal["allowed_tools"]
     allowed_tools: _Allowed
 
@@ -197,8 +182,8 @@ _ToolChoice = Annotated[
 
 
 class ChatRequest(Request):
-    messages: _List[Message] = Field(min_length=1, max_length=_MAX_MESSAGES)
-    tools: Annotated[_List[Tool], Field(max_length=_MAX_TOOLS)] | None = None
+    messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Annotated[Items[Tool], Field(max_length=_MAX_TOOLS)] | None = None
     tool_choice: _ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     logprobs: bool | None = None
@@ -210,8 +195,8 @@ class ChatRequest(Request):
     def alternatives(self) -> int | None:
         return (self.top_logprobs or 0) if self.logprobs else None
 
-    def _unsupported(self) -> Iterator[tuple[str, str]]:
-        yield from super()._unsupported()
+    def _refused(self) -> Iterator[tuple[str, str]]:
+        yield from super()._refused()
         if self.top_logprobs and not self.logprobs:
             yield "top_logprobs", "it needs logprobs to be true"
         for i, message in enumerate(self.messages):
@@ -222,7 +207,7 @@ class ChatRequest(Request):
 
 
 class TextRequest(Request):
-    prompt: str | _List[int] | _List[str] | _List[_List[int]]
+    prompt: str | Items[int] | Items[str] | Items[Items[int]]
     max_tokens: int | None = Field(None, ge=0)
     echo: bool | None = None
     logprobs: bool | Annotated[int, Field(ge=0, le=20)] | None = None
@@ -244,22 +229,3 @@ def _unsupported(extras: Mapping[str, Any] | None, place: str = "") -> Iterator[
         neutral = _NEUTRAL.get(name, [])
         if not (value is None or value in neutral or name in _IGNORED):
             yield place + name[:80], f"not supported{' with that value' * bool(neutral)}; omit it"
-
-
-def _malformed(error: ValidationError) -> dict[str, str]:
-    """Of the types that a field may have, the one that matched furthest explains it best."""
-    faults: dict[Any, tuple[str, str]] = {}
-    for fault in sorted(error.errors(include_input=False), key=lambda fault: -len(fault["loc"])):
-        # A path also has a step for each choice of type, such as "str" or "list[int]".
-        steps = (s for s in fault["loc"] if not re.search(r"\[|^(str|bool)$|-int$", str(s)))
-        path = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in steps)
-        faults.setdefault(fault["loc"][:1], (path.removeprefix("."), fault["msg"]))
-    return dict(faults.values())
-
-
-def _refusal(faults: dict[str, str], code: str | None = None) -> ApiError:
-    params = list(faults)
-    lines = [f"{param or 'the body'}: {faults[param]}" for param in params[:_MAX_NAMED]]
-    if len(params) > _MAX_NAMED:
-        lines.append(f"and {len(params) - _MAX_NAMED} more")
-    return ApiError(400, "\n".join(lines), params[0] or None, code)

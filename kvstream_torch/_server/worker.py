@@ -5,12 +5,21 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._run.runner import Runner
 from .choice import ChoiceWriter, Delta
 from .errors import ApiError, failed, stopped
 from .orders import Order
+
+
+class Usage(NamedTuple):
+    """Tokens. A prompt counts once, however many choices it has."""
+
+    prompt: int
+    reused: int  # of the prompt's
+    new: int
+    reasoning: int  # of the new ones
 
 
 class Worker:
@@ -81,21 +90,15 @@ class Job:
         if self.choices:
             self._log()
 
-    def usage(self) -> dict[str, Any]:
-        """A prompt counts once, however many choices it has."""
+    def usage(self) -> Usage:
         n, choices = self.order.request.n or 1, self.choices
-        prompt = sum(len(each.tokens) for each in self.order.prompts)
-        new = sum(len(choice.answer.token_ids) for choice in choices)
         reused = [choice.generation.reused for choice in choices]
-        cached = sum(min(reused[i : i + n]) for i in range(0, len(reused), n))
-        reasoning = sum(choice.reasoning_tokens for choice in choices)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": new,
-            "total_tokens": prompt + new,
-            "prompt_tokens_details": {"cached_tokens": cached},
-            "completion_tokens_details": {"reasoning_tokens": reasoning},
-        }
+        return Usage(
+            prompt=sum(len(each.tokens) for each in self.order.prompts),
+            reused=sum(min(reused[i : i + n]) for i in range(0, len(reused), n)),
+            new=sum(len(choice.answer.token_ids) for choice in choices),
+            reasoning=sum(choice.reasoning_tokens for choice in choices),
+        )
 
     def _submit_next(self) -> None:
         worker = self._worker
@@ -141,7 +144,6 @@ class Job:
         times = [choice.answer.times[0] for choice in self.choices if choice.answer.times]
         first = f", the first after {min(times) - self._began:.2f} s" if times else ""
         self._worker.log(
-            f"{usage['prompt_tokens']:,} prompt tokens "
-            f"({usage['prompt_tokens_details']['cached_tokens']:,} reused), "
-            f"{usage['completion_tokens']:,} new{first}; {self._outcome}"
+            f"{usage.prompt:,} prompt tokens ({usage.reused:,} reused), "
+            f"{usage.new:,} new{first}; {self._outcome}"
         )

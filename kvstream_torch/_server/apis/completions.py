@@ -1,24 +1,26 @@
-"""A job's pieces in OpenAI's forms: one JSON object, or server-sent events."""
+"""A reply in OpenAI's form for a chat or a completion."""
 
 import asyncio
 import json
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from . import logprobs
-from .choice import Delta
-from .errors import ApiError
-from .worker import Job
+from .. import logprobs
+from ..choice import Delta
+from ..errors import ApiError
+from ..protocol import ChatRequest, Request
+from ..worker import Job
+from .reply import Events, Reply
 
-_KEEP_ALIVE_SECONDS = 10  # a long prompt outlasts the read timeout of most clients
 
-
-class Reply:
-    def __init__(self, job: Job, model: str) -> None:
-        self.job, self.chat = job, job.order.reader is not None
+class CompletionsReply(Reply):
+    def __init__(self, job: Job, model: str, request: Request) -> None:
+        super().__init__(job, model, request)
+        self.chat = isinstance(request, ChatRequest)
+        self.with_usage = bool(request.stream_options and request.stream_options.include_usage)
         self.head: dict[str, Any] = {
             "id": f"{'chatcmpl' if self.chat else 'cmpl'}-{secrets.token_hex(12)}",
             "object": "chat.completion" if self.chat else "text_completion",
@@ -33,35 +35,44 @@ class Reply:
 
         def write() -> str:  # a long prompt's logprobs take seconds
             choices = [self._whole_choice(pieces[index]) for index in sorted(pieces)]
-            return json.dumps(self.head | {"choices": choices, "usage": self.job.usage()})
+            return json.dumps(self.head | {"choices": choices, "usage": self._usage()})
 
         return await asyncio.to_thread(write)
 
-    async def events(self) -> AsyncIterator[str]:
-        job, request = self.job, self.job.order.request
-        with_usage = bool(request.stream_options and request.stream_options.include_usage)
-        head = self.head | ({"usage": None} if with_usage else {})
-        if self.chat:
-            head["object"] = "chat.completion.chunk"
-            for index in range(request.n or 1):
-                opening = {"delta": {"role": "assistant", "content": "", "refusal": None}}
-                yield _event(head | {"choices": [self._choice(Delta(index, "content"), opening)]})
-        while True:
-            try:
-                async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
-                    piece = await job.next_piece()
-            except TimeoutError:
-                yield ": working\n\n"
-                continue
-            except ApiError as error:
-                yield _event(error.body)
-                return
-            if piece is None:
-                break
-            yield _event(head | {"choices": [self._choice(piece, self._delta(piece))]})
-        if with_usage:
-            yield _event(head | {"choices": [], "usage": job.usage()})
+    def _opening(self) -> Events:
+        for index in range(self.request.n or 1) if self.chat else ():
+            opening = {"delta": {"role": "assistant", "content": "", "refusal": None}}
+            yield self._chunk([self._choice(Delta(index, "content"), opening)])
+
+    def _take(self, piece: Delta) -> Events:
+        yield self._chunk([self._choice(piece, self._delta(piece))])
+
+    def _keep_alive(self) -> Events:
+        yield ": working\n\n"
+
+    def _failure(self, error: ApiError) -> Events:
+        yield error.body
+
+    def _closing(self) -> Events:
+        if self.with_usage:
+            yield self._chunk([]) | {"usage": self._usage()}
         yield "data: [DONE]\n\n"
+
+    def _chunk(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
+        kind = {"object": "chat.completion.chunk"} if self.chat else {}
+        return (
+            self.head | kind | ({"usage": None} if self.with_usage else {}) | {"choices": choices}
+        )
+
+    def _usage(self) -> dict[str, Any]:
+        usage = self.job.usage()
+        return {
+            "prompt_tokens": usage.prompt,
+            "completion_tokens": usage.new,
+            "total_tokens": usage.prompt + usage.new,
+            "prompt_tokens_details": {"cached_tokens": usage.reused},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+        }
 
     def _delta(self, piece: Delta) -> dict[str, Any]:
         if not self.chat:
@@ -94,7 +105,3 @@ class Reply:
             "logprobs": form(piece.scores, vocabulary) if vocabulary else None,
             "finish_reason": None if piece.field else self.job.choices[piece.choice].finish_reason,
         }
-
-
-def _event(data: dict[str, Any]) -> str:
-    return f"data: {json.dumps(data)}\n\n"  # ASCII, so no client splits it at U+2028

@@ -1,0 +1,1 @@
+"""Each protocol's translation to the inner request, and its form of a reply."""
