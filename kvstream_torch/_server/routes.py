@@ -19,7 +19,7 @@ from .apis.completions import CompletionsReply
 from .apis.messages import MessagesRequest
 from .apis.messages_reply import MessagesReply, anthropic_error
 from .apis.reply import Reply
-from .apis.responses import ResponsesRequest
+from .apis.responses import ResponsesRequest, in_responses_terms
 from .apis.responses_reply import ResponsesReply
 from .body import Json, read_body
 from .errors import ApiError
@@ -78,6 +78,8 @@ async def _error_response(connection: Request, error: Exception) -> Response:
         error = ApiError(error.status_code, message)
     elif not isinstance(error, ApiError):
         error = ApiError(400, "the connection closed before the body's end")
+    if path.startswith("/v1/responses"):
+        error = in_responses_terms(error)
     is_anthropic = "/v1/messages" in path or "anthropic-version" in connection.headers
     body = anthropic_error(error) if is_anthropic else error.body
     return JSONResponse(body, error.status, error.headers)

@@ -89,6 +89,16 @@ def serving(folder, *flags):
         raise started.get()
 
 
+@contextmanager
+def at_each_pass(served, action):
+    """Calls `action(logits)` after each forward pass of the served model."""
+    hook = served.model.lm_head.register_forward_hook(lambda _, __, out: action(out))
+    try:
+        yield
+    finally:
+        hook.remove()
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 60
     while not condition():

@@ -1,7 +1,6 @@
 import json
 import socket
 import threading
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -19,8 +18,8 @@ pytest.importorskip("llguidance")
 from prometheus_client.parser import text_string_to_metric_families  # noqa: E402
 
 from kvstream_torch._run import runner  # noqa: E402
-from kvstream_torch._server import replies  # noqa: E402
-from tests.cli.serving import serving, wait_until  # noqa: E402
+from kvstream_torch._server.apis import reply as any_reply  # noqa: E402
+from tests.cli.serving import at_each_pass, serving, wait_until  # noqa: E402
 from tests.server.families import TOOLS  # noqa: E402
 
 pytestmark = [
@@ -51,16 +50,6 @@ def own_answer(folder, tokenizer):
         return tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
 
     return answer
-
-
-@contextmanager
-def at_each_pass(served, action):
-    """Calls `action(logits)` after each forward pass of the served model."""
-    hook = served.model.lm_head.register_forward_hook(lambda _, __, out: action(out))
-    try:
-        yield
-    finally:
-        hook.remove()
 
 
 def dictating(served, tokenizer, text):
@@ -286,9 +275,6 @@ def test_an_oversized_body_and_an_unknown_route(served):
     for path, method, status in (("/docs", "GET", 404), ("/v1/completions", "GET", 405)):
         got, reply, _ = served.raw(None, path, method)
         assert got == status and "/v1/models" in json.loads(reply)["error"]["message"]
-    for path in ("/v1/responses", "/v1/messages"):
-        got, reply, _ = served.raw({}, path)
-        assert got == 404 and b"--engine vllm" in reply
 
 
 def test_the_chat_templates_own_refusal_is_passed_on(served, monkeypatch):
@@ -334,8 +320,39 @@ def test_a_client_that_leaves_stops_its_job_and_what_was_read_is_kept(served, st
     assert cached >= min(128 * passes, 999)
 
 
+@pytest.mark.parametrize("path", ["/v1/messages", "/v1/responses"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_retry_that_comes_before_its_client_is_seen_to_leave_reads_only_the_rest(
+    served, path, stream
+):
+    text, seen, jobs = f"{path} {stream} ".ljust(1000, "x"), [], served.worker.jobs
+    body = {"input": text, "max_output_tokens": 1}
+    if path == "/v1/messages":
+        body = chat_with(content=text) | {"max_tokens": 1}
+    sent, retries = threading.Event(), []
+
+    def give_up(logits):
+        seen.append(None)
+        if len(seen) == 3:
+            sent.wait()
+            retries.append(served.send(body, path))
+            wait_until(lambda: sum(len(each.choices) for each in list(jobs)) == 2)
+        if len(seen) == 5:
+            first.close()
+            wait_until(lambda: len(jobs) == 1)
+
+    with at_each_pass(served, give_up):
+        first = served.send(body | {"stream": stream}, path)
+        sent.set()
+        wait_until(lambda: retries)
+        usage = json.load(retries[0].getresponse())["usage"]
+    retries[0].close()
+    reused = usage.get("cache_read_input_tokens") or usage["input_tokens_details"]["cached_tokens"]
+    assert reused >= 5 * 128 and len(seen) <= 9
+
+
 def test_requests_queue_up_to_the_limit_and_are_kept_alive(served, monkeypatch):
-    monkeypatch.setattr(replies, "_KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(any_reply, "_KEEP_ALIVE_SECONDS", 0.01)
     go, jobs, body = threading.Event(), served.worker.jobs, {"prompt": "a", "max_tokens": 2}
     with at_each_pass(served, lambda logits: go.wait(60) and None):
         running, other, leaving = (served.send(body) for _ in range(3))

@@ -1,5 +1,6 @@
 """OpenAI's requests to /v1/responses, and their translation."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Literal
@@ -32,6 +33,7 @@ _IDLE = (
     "stream_options",
     "truncation",
 )
+_OUTER_FIELDS = {"messages": "input", "response_format": "text.format"}
 _HOSTED_ITEMS = (
     "code_interpreter_call",
     "file_search_call",
@@ -189,6 +191,12 @@ class ResponsesRequest(Settings):
         return ((name, reason) for name, reason in _REFUSED.items() if unknown.get(name))
 
 
+def in_responses_terms(error: ApiError) -> ApiError:
+    """An error about the inner request names that one's field."""
+    field = re.split(r"\W", error.param or "")[0]
+    return ApiError(error.status, str(error), _OUTER_FIELDS.get(field, error.param), error.code)
+
+
 def _members(namespace: _Namespace) -> Iterator[OfferedTool]:
     """The first also carries the namespace's description, which has no other place."""
     for i, tool in enumerate(namespace.tools):
@@ -212,7 +220,7 @@ def _add_item(translation: Translation, item: Json, place: str) -> None:
                 translation.think(part.text)
         case "function_call" | "custom_tool_call":
             call = _CallItem.read(item, place)
-            arguments = call.arguments or "{}" if call.input is None else {"input": call.input}
+            arguments = (call.arguments or "{}") if call.input is None else {"input": call.input}
             translation.call(call.call_id, _full_name(call), arguments)
         case "function_call_output" | "custom_tool_call_output":
             result = _OutputItem.read(item, place)
