@@ -22,7 +22,7 @@ from .apis.reply import Reply
 from .apis.responses import ResponsesRequest, in_responses_terms
 from .apis.responses_reply import ResponsesReply
 from .body import Json, read_body
-from .errors import ApiError
+from .errors import ApiError, failed
 from .guard import Access
 from .metrics import Metrics
 from .orders import Orders
@@ -56,7 +56,7 @@ def make_app(worker: Worker, orders: Orders, names: Sequence[str], access: Acces
     app.post("/v1/responses/input_tokens")(routes.count_response)
     app.post("/v1/messages")(routes.messages)
     app.post("/v1/messages/count_tokens")(routes.count_messages)
-    for kind in (ApiError, HTTPException, ClientDisconnect):
+    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
     if access.origins:
         app.add_middleware(
@@ -76,8 +76,10 @@ async def _error_response(connection: Request, error: Exception) -> Response:
         if path.startswith("/v1/v1/"):
             message += ". This client adds /v1 itself, so leave that out of its base URL"
         error = ApiError(error.status_code, message)
-    elif not isinstance(error, ApiError):
+    elif isinstance(error, ClientDisconnect):
         error = ApiError(400, "the connection closed before the body's end")
+    elif not isinstance(error, ApiError):  # Starlette raises it again, for the log
+        error = failed(error)
     if path.startswith("/v1/responses"):
         error = in_responses_terms(error)
     is_anthropic = "/v1/messages" in path or "anthropic-version" in connection.headers

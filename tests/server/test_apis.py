@@ -399,7 +399,7 @@ def test_a_huge_prompt_is_refused_or_counted_without_being_tokenised(served, cla
     with encoding as calls:
         calls.side_effect = encode
         for ask in (served.chat, served.complete, lambda text: respond(served, text)):
-            with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+            with pytest.raises(openai.BadRequestError, match="prompt is too long"):
                 ask(huge)
         counted = claude.messages.count_tokens(model="tiny", messages=[message]).input_tokens
     assert counted == pytest.approx(len(huge), rel=0.01)
