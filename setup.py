@@ -11,6 +11,7 @@ SERVE = [
     "packaging",
     "prometheus-client>=0.20",
     "pydantic>=2.12",
+    "regex",
     "transformers>=5.27",
     "uvicorn>=0.30",
 ]
@@ -32,7 +33,6 @@ setup(
     package_dir={"kvstream_torch.kernels": "kernels"},
     package_data={"kvstream_torch": ["py.typed"]},
     install_requires=[
-        "charset-normalizer>=3.4",
         "filelock>=3.12",
         "numba>=0.61",
         "numpy>=1.26",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
+from .._base.ram import is_out_of_memory
 
 
 class ApiError(Exception):
@@ -23,7 +23,9 @@ def stopped() -> ApiError:
 
 
 def failed(error: BaseException) -> ApiError:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+    if isinstance(error, ApiError):
+        return error
+    if is_out_of_memory(error):
         return ApiError(503, f"out of memory: {error}", code="out_of_memory")
     return ApiError(500, f"generation failed: {error}")
 

@@ -78,8 +78,7 @@ async def _error_response(connection: Request, error: Exception) -> Response:
         error = ApiError(error.status_code, message)
     elif isinstance(error, ClientDisconnect):
         error = ApiError(400, "the connection closed before the body's end")
-    elif not isinstance(error, ApiError):  # Starlette raises it again, for the log
-        error = failed(error)
+    error = failed(error)  # Starlette raises an unexpected one again, for the log
     if path.startswith("/v1/responses"):
         error = in_responses_terms(error)
     is_anthropic = "/v1/messages" in path or "anthropic-version" in connection.headers

@@ -17,7 +17,10 @@ from kvstream_torch._server.apis import reply  # noqa: E402
 from tests.cli.serving import at_each_pass  # noqa: E402
 from tests.server.scripted import CONTEXT, orders_of, saying, serving_qwen  # noqa: E402
 
-pytestmark = pytest.mark.xdist_group("apis")
+pytestmark = [
+    pytest.mark.xdist_group("apis"),
+    pytest.mark.filterwarnings("ignore:deprecated"),  # the client's word on /v1/completions
+]
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
 OSLO = {"city": "Oslo"}
@@ -285,14 +288,16 @@ def test_forced_tools_and_schemas_are_enforced(served, claude):
 
 def test_a_message_thinks_only_when_asked_and_effort_reaches_the_template(served, claude):
     asked = {"thinking": {"type": "adaptive"}, "output_config": {"effort": "max"}}
-    template = "{{ enable_thinking }} {{ reasoning_effort }}<turn>assistant\n"
-    with patch.object(served.worker.tokenizer, "chat_template", template):
-        for ask, expected in (
-            (lambda: claude.messages.create(**asking()), "False <"),
-            (lambda: claude.messages.create(**asking(**asked)), "True high<"),
-            (lambda: respond(served, reasoning={"effort": "none"}), "False none<"),
-        ):
-            assert prompt_of(served, ask).startswith(expected)
+    with orders_of(served) as orders, saying(served, ""):
+        claude.messages.create(**asking())
+        claude.messages.create(**asking(**asked))
+        respond(served, reasoning={"effort": "low"})
+    found = [(each.request.chat_template_kwargs, each.request.reasoning_effort) for each in orders]
+    assert found == [
+        ({"enable_thinking": False}, None),
+        ({"enable_thinking": True}, "high"),
+        (None, "low"),
+    ]
 
 
 def test_each_stream_is_kept_alive_by_the_event_that_its_clients_heed(served, monkeypatch):
