@@ -31,7 +31,6 @@ from .weights import digests, plain_parts, weight_digests
 
 _TRAINING_ONLY = (torch.nn.Dropout, torch.nn.Identity)
 _SETTINGS = "adapters", "modules", "config", "attributes", "buffers", "frequencies", "has_dropout"
-_VERSION_1_SAMPLES = 64
 # Models that nobody edits, each with its weights' digests once they have been needed.
 _unchanging: "weakref.WeakKeyDictionary[Any, dict[str, str]]" = weakref.WeakKeyDictionary()
 
@@ -71,6 +70,7 @@ class ModelState:
         self.buffers = _summaries(
             each for module in modules for each in derived_tensors(module, model)
         )
+        self._identity: dict[str, Any] | None = None
         self._weights = None if model in _unchanging else self._in_use(weight_digests(model))
 
     def _visit(self, model: Any, module: Any, prefix: str) -> Iterator[Any]:
@@ -136,7 +136,11 @@ class ModelState:
         return self._weights.items() <= self._in_use(weight_digests(model)).items()
 
     def identity(self, model: Any) -> dict[str, Any]:
-        """JSON for `difference`."""
+        """JSON for `difference`. Do not change it."""
+        self._identity = self._identity or self._described(model)
+        return self._identity
+
+    def _described(self, model: Any) -> dict[str, Any]:
         if (weights := self._weights) is None:
             _unchanging[model] = _unchanging.get(model) or weight_digests(model)
             weights = self._in_use(_unchanging[model])
@@ -236,7 +240,7 @@ def difference(saved: dict[str, Any], ours: dict[str, Any]) -> str | None:
     settings = theirs.keys() | mine.keys() if same_release else theirs.keys() & mine.keys()
     changed = sorted(name for name in settings if theirs.get(name) != mine.get(name))
     moved = saved["names"] == ours["names"] and saved["named_weights"] != ours["named_weights"]
-    setting = same_release and settings_difference(saved, ours)
+    setting = same_release and _settings_difference(saved, ours)
     differences = {
         "another type": saved["type"] != ours["type"],
         f"dtype {saved['dtype']}, not {ours['dtype']}": saved["dtype"] != ours["dtype"],
@@ -246,58 +250,19 @@ def difference(saved: dict[str, Any], ours: dict[str, Any]) -> str | None:
         ", ".join(f"{name}={theirs.get(name)}" for name in changed): bool(changed),
         "other activations or constants": same_release and saved["modules"] != ours["modules"],
         f"another {setting}": bool(setting),
-        "dropout on, in train mode": saved.get("dropout") and not ours["dropout"],
+        "dropout on, in train mode": saved["dropout"] and not ours["dropout"],
     }
     return next((what for what, applies in differences.items() if applies), None)
 
 
-def settings_difference(saved: dict[str, Any], ours: dict[str, Any]) -> str | None:
+def _settings_difference(saved: dict[str, Any], ours: dict[str, Any]) -> str | None:
     """A plain attribute or a derived buffer that both have, with other values. One that only one
-    has may have been set on first use. Version 2 files record none."""
+    has may have been set on first use."""
     for part, same in (("attributes", operator.eq), ("buffers", same_summaries)):
-        for name, value in saved.get(part, {}).items():
+        for name, value in saved[part].items():
             if name in ours[part] and not same(value, ours[part][name]):
                 return name.split()[0]
     return None
-
-
-def version_1_identity(model: Any) -> dict[str, Any]:
-    """Those files hold 64 samples of each matrix, in bfloat16, in any order."""
-    samples = []
-    for parameter in model.parameters():
-        if parameter.dim() == 2 and not parameter.is_meta and parameter.numel():
-            local = parameter.to_local() if hasattr(parameter, "to_local") else parameter
-            if type(local.data) is not Tensor:
-                return {"quantised": True}
-            flat = local.detach().reshape(-1)
-            sample = flat[:: len(flat) // _VERSION_1_SAMPLES + 1].cpu().bfloat16()
-            samples.append(sample.view(torch.int16).contiguous().numpy().tobytes())
-    rope = getattr(text_config(model), "rope_parameters", None) or {}
-    return {
-        "type": model.config.model_type,
-        "dtype": str(model.dtype).removeprefix("torch."),
-        "weights": hashlib.sha256(b"".join(sorted(samples))).hexdigest()[:32],
-        "positions": _version_1_positions(rope),
-    }
-
-
-def version_1_difference(saved: dict[str, Any], ours: dict[str, Any]) -> str | None:
-    if "quantised" in ours:
-        return "weights that are not quantised"
-    differences = {
-        "another type": saved["type"] != ours["type"],
-        f"dtype {saved['dtype']}, not {ours['dtype']}": saved["dtype"] != ours["dtype"],
-        "other weights": saved["weights"] != ours["weights"],
-        "another rotary embedding": saved["positions"] != ours["positions"],
-    }
-    return next((what for what, applies in differences.items() if applies), None)
-
-
-def _version_1_positions(rope: dict[str, Any]) -> list[Any]:
-    nested: list[Any] = [
-        _version_1_positions(part) for _, part in sorted(rope.items()) if isinstance(part, dict)
-    ]
-    return nested or [rope.get(key) for key in ("rope_type", "rope_theta", "factor")]
 
 
 def _is_pefts(hook: Any) -> bool:

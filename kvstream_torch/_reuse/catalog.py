@@ -41,6 +41,14 @@ class Catalog(Generic[AnyPrefix]):
             self._discount(earlier)
         self._unfinished = False
 
+    def set_checkpoints(self, prefix: AnyPrefix, checkpoints: dict[int, Any]) -> None:
+        """Follow it with `put`, for the blocks."""
+        self._unfinished = True
+        self.index.remove(prefix)
+        prefix.checkpoints = checkpoints
+        self.index.add(prefix)
+        self._unfinished = False
+
     def remove(self, prefix: AnyPrefix) -> list[Any]:
         """Returns the blocks that no other sequence uses."""
         self._unfinished = True

@@ -2,9 +2,10 @@
 
 import heapq
 import os
+import threading
 import time
-import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,14 +13,13 @@ from typing import TypeVar
 
 import numpy as np
 
+from .._base.advice import setting, shown_bytes
 from .._saving.archive import DamagedFileError
-from .._stream.snapshot import Snapshot
 from . import files
 from .catalog import Catalog
-from .files import Stored
+from .files import Stored, Unwritten
 from .folder import Folder
 from .index import Match
-from .prefix import Prefix
 from .scope import Scope
 
 _READ_COST = 64  # loading a token takes about this many times less than reading it again
@@ -34,78 +34,114 @@ class _Listed:
 
 
 class DiskTier:
-    """Files are read and changed only under the folder's lock. Trouble with them is a warning,
-    since the request can do without."""
+    """Any threads may `fetch`, while one at a time changes the folder. A fetch waits neither for
+    the folder's lock nor for a write."""
 
     def __init__(self, folder: Folder, limit: int) -> None:
         self.folder, self.limit = folder, limit
+        self.complaints: deque[str] = deque()  # for a thread that can warn the user
+        self._mutex = threading.Lock()  # guards the rest
         self.catalog: Catalog[Stored] = Catalog()  # its blocks are the files' paths
         self._listed: dict[str, _Listed] = {}  # by the path of the prompt's own file
         self._sizes: dict[str, int] = {}  # of the files in use, by path
+        self._damaged: dict[str, int | None] = {}  # inodes, by path
+        self._strays: set[str] = set()  # no prompt names them, or none yet
         self._revision: bytes | None = None  # of the folder, when it was as these say
-        with self._attempt("read earlier prompts"), self._turn():
-            if self.catalog.bytes > limit:
-                self._revise()
-                self._evict()
+
+    def follow(self) -> None:
+        """Takes note of what other processes have changed."""
+        with self._mutex:
+            if (revision := self.folder.revision()) != self._revision:
+                self._scan()
+                self._revision = revision
 
     def fetch(
         self, scope: Scope, tokens: np.ndarray, beyond: int, read: Callable[[Match[Stored]], _Read]
     ) -> tuple[_Read | None, int]:
         """What `read` makes of a sequence that reaches well past `beyond`, and the most tokens that
         any one shares."""
-        shared = 0
-        with self._attempt("read earlier prompts"), self._turn():
-            while match := self.catalog.index.find(scope, tokens):
-                shared = match.shared
-                if (match.reach - beyond) * _READ_COST <= match.reach:
-                    break
-                try:
-                    return read(match), shared
-                except DamagedFileError as error:
-                    self._revise()
-                    _discard(error)
+        self.follow()
+        while True:
+            with self._mutex:
+                match = self.catalog.index.find(scope, tokens)
+            if not match or not is_worth_loading(match.reach, beyond):
+                return None, match.shared if match else 0
+            try:
+                return read(match), match.shared
+            except (DamagedFileError, FileNotFoundError) as error:
+                with self._mutex:
+                    self._condemn(error, (match.prefix, match.holder or match.prefix))
                     self._scan()
-        return None, shared
 
-    def add(self, new: Prefix, snapshots: Mapping[int, Snapshot]) -> None:
-        if self.limit:
-            with self._attempt("keep this prompt"), self._turn():
-                self._add(new, snapshots)
+    def add(self, new: Unwritten, queued: float) -> None:
+        """`queued`, by time.monotonic, is when it began to wait for the lock."""
+        stored = files.planned(self.folder.current, new)
+        with self._turn(time.monotonic() - queued):
+            with self._mutex:
+                if stored.checkpoints is not None:
+                    stored = replace(stored, checkpoints=self.catalog.index.checkpoints_for(stored))
+                if same := self.catalog.index.covering(stored):
+                    return self._mark_used(same)
+                paths = dict(zip(stored.names, _paths(stored), strict=True))
+                present = {name for name in stored.names[1:] if paths[name] in self._sizes}
+                spared = {paths[name]: self._sizes[paths[name]] for name in present}
+            self._write(stored, files.NewFiles(stored, new, present), spared)
+
+    def trim(self) -> None:
+        with self._turn(), self._changing(), self._mutex:
+            self._evict()
 
     def clear(self) -> None:
-        """Unlike the rest, this raises when it fails: the caller wants the text gone."""
-        with self.folder.locked():
-            self._forget()
-            self.folder.revise()
+        with self.folder.locked(), self._changing(), self._mutex:
+            self.catalog, self._listed, self._sizes = Catalog(), {}, {}
             _delete(self.folder.listing())
 
-    def _add(self, new: Prefix, snapshots: Mapping[int, Snapshot]) -> None:
-        catalog, folder = self.catalog, self.folder.current
-        stored = files.planned(folder, new, snapshots)
-        if stored.checkpoints is not None:
-            stored = replace(stored, checkpoints=catalog.index.checkpoints_for(stored))
-        if same := catalog.index.covering(stored):
-            self._mark_used(same)
-            return
-        paths = dict(zip(stored.names, _paths(stored), strict=True))
-        present = {name for name in stored.names[1:] if paths[name] in self._sizes}
-        written = files.NewFiles(stored, snapshots, new.checkpoints or {}, present)
-        more, spared = sum(written.sizes().values()), {paths[name] for name in present}
-        if (size := more + sum(self._sizes[path] for path in spared)) > self.limit:
-            warnings.warn(
-                f"a sequence of {len(new.tokens)} tokens takes {size / 2**20:.1f} MiB, more "
-                "than reuse_disk, so it is not kept on disk; raise reuse_disk",
-                stacklevel=2,
+    def _write(self, stored: Stored, written: files.NewFiles, spared: dict[str, int]) -> None:
+        """`spared` has the sizes of those of its files that are there already."""
+        more, own = sum(written.sizes().values()), _paths(stored)
+        if (size := more + sum(spared.values())) > self.limit:
+            return self.complaints.append(
+                f"a sequence of {len(stored.tokens)} tokens takes {shown_bytes(size)}, so it is "
+                f"not kept on disk; raise {setting('reuse_disk')}"
             )
-            return
+        with self._changing():
+            try:
+                with self._mutex:  # what it continues goes afterwards, unless that room is needed
+                    self._evict(more, spared, first=self.catalog.index.continued_by(stored))
+                written.write()
+                with self._mutex:
+                    for old in self.catalog.index.continued_by(stored):
+                        self._drop(old, set(own))
+                    self._list(stored)
+                    self._mark_used(stored)
+            except BaseException:  # a full disk
+                with self._mutex:
+                    _delete(path for path in own if path not in self._sizes)
+                raise
+
+    @contextmanager
+    def _turn(self, waited: float = 0) -> Iterator[None]:
+        """Holds the lock. Nobody else is then midway through a change, so strays can go."""
+        with self.folder.locked(waited):
+            self.follow()
+            if self._strays:
+                with self._changing(), self._mutex:
+                    self._scan()
+                    _delete(self._strays)
+                    self._strays, self._damaged = set(), {}
+            yield
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
         self._revise()
-        # What it continues is deleted afterwards, unless that room is needed.
-        self._evict(more, spared, first=catalog.index.continued_by(stored))
-        written.write()
-        for old in catalog.index.continued_by(stored):
-            self._drop(old, spared | {paths[stored.name]})
-        self._list(stored)
-        self._mark_used(stored)
+        try:
+            yield
+        finally:
+            self._revise()
+
+    def _revise(self) -> None:
+        with self._mutex:
+            self._revision = self.folder.revise()
 
     def _evict(
         self, room: int = 0, spared: Collection[str] = (), first: Iterable[Stored] = ()
@@ -153,52 +189,49 @@ class DiskTier:
         self._listed[path].used = now
 
     def _scan(self) -> None:
-        """Follows the folder, opening only new prompts, and deletes the files that none names."""
+        """Lists the folder, and opens only the prompts that are new."""
         listing = self.folder.listing()
-        gone = self._sizes.keys() - listing.keys()
+        damaged = {path for path, inode in self._damaged.items() if _inode(path) == inode}
+        sound = listing.keys() - damaged
+        gone = self._sizes.keys() - sound
         for path, listed in list(self._listed.items()):
             broken = gone and not gone.isdisjoint(self.catalog.blocks[listed.stored])
             if broken or listing[path].inode() != listed.inode:
                 self._unlist(listed.stored)
-        for path in listing.keys() - self._sizes.keys():
+        for path in sound - self._sizes.keys():
             if path.endswith(".prompt"):
                 try:
                     stored = files.read_prompt(Path(path))
-                    if listing.keys() >= set(_paths(stored)):
+                    if sound.issuperset(_paths(stored)) and not self.catalog.index.has(stored):
                         self._list(stored)
-                    elif gone.isdisjoint(_paths(stored)):  # or the warning has been given
-                        raise DamagedFileError(Path(path), "a file that it names is missing")
-                except DamagedFileError as error:
-                    _discard(error)
-        if unused := listing.keys() - self._sizes.keys():
-            self._revise()
-            _delete(unused)
+                except (DamagedFileError, FileNotFoundError) as error:
+                    self._condemn(error)
+        self._strays = listing.keys() - self._sizes.keys()
 
-    def _revise(self) -> None:
-        self._revision = self.folder.revise()
+    def _condemn(self, error: Exception, users: Iterable[Stored] = ()) -> None:
+        """An eviction deletes a prompt's own file first. So a file that is missing has been lost,
+        and not evicted, if the prompts that need it are still there."""
+        if isinstance(error, DamagedFileError):
+            self._damaged[str(error.path)] = _inode(error.path)
+            self.complaints.append(
+                f"{error.path} is damaged or half written ({error.cause}); it is deleted, and its "
+                "text will be read again"
+            )
+        elif users and all(os.path.isfile(_paths(stored)[0]) for stored in users):
+            self.complaints.append(
+                f"a file is missing from {self.folder.current}; its text will be read again"
+            )
 
-    def _forget(self) -> None:
-        self.catalog, self._listed, self._sizes, self._revision = Catalog(), {}, {}, None
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Holds the lock, with the catalog up to date."""
-        with self.folder.locked():
-            try:
-                if (revision := self.folder.revision()) != self._revision:
-                    self._revision = revision
-                    self._scan()
-                yield
-            except BaseException:
-                self._forget()  # a change may have stopped halfway
-                raise
+def is_worth_loading(reach: int, held: int) -> bool:
+    """A stored prompt is loaded from its first token, whatever RAM holds of it."""
+    return (reach - held) * _READ_COST > reach
 
-    @contextmanager
-    def _attempt(self, purpose: str) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError) as error:  # a full disk, a lock that is never freed
-            warnings.warn(f"could not {purpose} in {self.folder.path}: {error}", stacklevel=2)
+
+def _inode(path: str | Path) -> int | None:
+    with suppress(FileNotFoundError):
+        return os.stat(path).st_ino
+    return None
 
 
 def _paths(stored: Stored) -> list[str]:
@@ -210,12 +243,3 @@ def _delete(paths: Iterable[str]) -> None:
     for path in sorted(paths, key=lambda path: not path.endswith(".prompt")):
         if not os.path.isdir(path) or os.path.islink(path):
             Path(path).unlink(missing_ok=True)
-
-
-def _discard(error: DamagedFileError) -> None:
-    warnings.warn(
-        f"{error.path} is damaged or half written ({error.cause}); it is deleted, and its text "
-        "will be read again",
-        stacklevel=2,
-    )
-    _delete([str(error.path)])

@@ -17,7 +17,7 @@ import weakref
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,14 +43,17 @@ from .._saving.layers import (
     write_groups,
     write_layer,
 )
+from .._saving.migrations import upgraded_scope
 from .._stream.arena import Group
 from .._stream.snapshot import Snapshot
 from ..kernels.layout import FIRST, GROUP, sealed_groups
+from .loading import FiledLayers
 from .prefix import Checkpoint, Prefix
 from .scope import Scope
 
 NAME = re.compile(r"[0-9a-f]{64}\.(prompt|pages|state)")
 _SEGMENT_GROUPS = 4
+_SCOPE_PARTS = "model", "conditions", "tenant"
 _HEADER_BYTES, _TENSOR_BYTES = 1024, 256  # the most that an archive adds, in all and for a tensor
 # Each segment's, by its last group, so that a turn of a long chat checks only what it added.
 _checksums: "weakref.WeakKeyDictionary[Group, int]" = weakref.WeakKeyDictionary()
@@ -70,17 +73,30 @@ class Stored(Prefix):
         return [self.name, *self.segments, *(self.checkpoints or {}).values()]
 
 
-def planned(folder: Path, prefix: Prefix, snapshots: Mapping[int, Snapshot]) -> Stored:
+@dataclass(eq=False)
+class Unwritten(Prefix):
+    """A sequence that any thread may write."""
+
+    layers: dict[int, SequenceData]  # in RAM
+    snapshots: Mapping[int, Snapshot]  # which own those layers' pages
+
+    @classmethod
+    def of(cls, prefix: Prefix, snapshots: Mapping[int, Snapshot]) -> "Unwritten":
+        layers = {index: snapshot.on_host() for index, snapshot in snapshots.items()}
+        return cls(prefix.scope, prefix.tokens, prefix.checkpoints, layers, snapshots)
+
+
+def planned(folder: Path, prefix: Unwritten) -> Stored:
     """Names a sequence's files."""
     scope, tokens = prefix.scope, prefix.tokens
-    count = sealed_groups(len(tokens)) // _SEGMENT_GROUPS if snapshots else 0
+    count = sealed_groups(len(tokens)) // _SEGMENT_GROUPS if prefix.layers else 0
     ends = [FIRST + (number + 1) * _SEGMENT_GROUPS * GROUP for number in range(count)]
     stops = sorted(prefix.checkpoints or ())
     states = dict(zip(stops, _names(scope, tokens, stops, "state"), strict=True))
     (name,) = _names(scope, tokens, [len(tokens)], "prompt")
     segments = []
     for number, by_tokens in enumerate(_names(scope, tokens, ends, "pages")):
-        reading = f"{by_tokens} {_checksum(snapshots[max(snapshots)], number)}"
+        reading = f"{by_tokens} {_checksum(prefix, number)}"
         segments.append(f"{hashlib.sha256(reading.encode()).hexdigest()}.pages")
     return Stored(
         scope, tokens, None if prefix.checkpoints is None else states, folder, name, segments
@@ -90,36 +106,33 @@ def planned(folder: Path, prefix: Prefix, snapshots: Mapping[int, Snapshot]) -> 
 class NewFiles:
     """Those of a sequence's files that are not `present`, as views that are ready to be written."""
 
-    def __init__(
-        self,
-        stored: Stored,
-        snapshots: Mapping[int, Snapshot],
-        checkpoints: Mapping[int, Checkpoint],
-        present: Collection[str],
-    ) -> None:
+    def __init__(self, stored: Stored, new: Unwritten, present: Collection[str]) -> None:
         self._folder = stored.folder
         self._contents: dict[str, tuple[Tensors, dict[str, Any]]] = {}
         in_segments = len(stored.segments) * _SEGMENT_GROUPS
-        rest = {index: snapshot.exported(in_segments) for index, snapshot in snapshots.items()}
+        rest = {
+            index: replace(data, pieces=_between(data, in_segments, sealed_groups(data.cells)))
+            for index, data in new.layers.items()
+        }
         for start, name in zip(
             range(0, in_segments, _SEGMENT_GROUPS), stored.segments, strict=True
         ):
             if name not in present:
                 tensors, _ = self._begin(name)
-                for index, snapshot in snapshots.items():
-                    pieces = snapshot.pieces(start, start + _SEGMENT_GROUPS)
-                    write_groups(rest[index], pieces, _prefix(index), 0, tensors)
+                for index, data in new.layers.items():
+                    pieces = _between(data, start, start + _SEGMENT_GROUPS)
+                    write_groups(data, pieces, _prefix(index), 0, tensors)
         for stop, name in (stored.checkpoints or {}).items():
             if name not in present:
                 tensors, description = self._begin(name)
-                states = checkpoints[stop].items()
+                states = (new.checkpoints or {})[stop].items()
                 description["layers"] = {i: pack(s, f"layers.{i}", tensors) for i, s in states}
         # The prompt's own file goes last, so it never names one that is not there.
         tensors, description = self._begin(stored.name)
         tensors["tokens"] = TensorParts.of(torch.from_numpy(stored.tokens))
         real = torch.ones(1, len(stored.tokens), dtype=torch.bool)
         description |= {
-            "scope": {"model": stored.scope.model, "conditions": stored.scope.conditions},
+            "scope": {part: getattr(stored.scope, part) for part in _SCOPE_PARTS},
             "streams": {i: write_layer([d], real, _prefix(i), tensors) for i, d in rest.items()},
             "segments": stored.segments,
             "states": stored.checkpoints,
@@ -147,10 +160,11 @@ def read_prompt(path: Path) -> Stored:
     """Reads the tokens only. The file's name vouches for them, and for the scope."""
     with _opened(path, verify=False) as archive:
         description = archive.description
-        scope = Scope(**description["scope"], from_version_2=archive.version == 2)
         tokens = archive.tensor("tokens", torch.int32, None).numpy().copy()
-        if not len(tokens) or _names(scope, tokens, [len(tokens)], "prompt") != [path.name]:
+        recorded = Scope(**description["scope"])
+        if not len(tokens) or _names(recorded, tokens, [len(tokens)], "prompt") != [path.name]:
             raise ParseError("its tokens do not match its name")
+        scope = Scope(**upgraded_scope(description["scope"]))
         states = description["states"]
         states = None if states is None else {int(stop): name for stop, name in states.items()}
         stored = Stored(scope, tokens, states, path.parent, path.name, description["segments"])
@@ -161,9 +175,7 @@ def read_prompt(path: Path) -> Stored:
         return stored
 
 
-def read_layers(
-    stored: Stored, cells: int, options: Mapping[int, Options]
-) -> dict[int, tuple[SequenceData, list[Piece]]]:
+def read_layers(stored: Stored, cells: int, options: Mapping[int, Options]) -> FiledLayers:
     """What a cut to `cells` needs of each layer. Later segments are not read."""
     in_segments, layers = len(stored.segments) * _SEGMENT_GROUPS, {}
     with _opened(stored.folder / stored.name) as archive:
@@ -182,7 +194,7 @@ def read_layers(
                 pieces.append(read_groups(archive, data, _prefix(index), 0, _SEGMENT_GROUPS))
     for index, (_, pieces) in parts.items():
         pieces += layers[index].pieces
-    return parts
+    return dict(parts)
 
 
 def read_checkpoint(stored: Stored, stop: int) -> Checkpoint:
@@ -195,7 +207,9 @@ def read_checkpoint(stored: Stored, stop: int) -> Checkpoint:
 
 @contextmanager
 def _opened(path: Path, verify: bool = True) -> Iterator[Archive]:
-    """The body must only parse, since a ValueError in it condemns the file."""
+    """The body must only parse, since a ValueError in it condemns the file. It raises
+    FileNotFoundError if another process deletes or replaces the file meanwhile."""
+    inode = path.stat().st_ino
     try:
         with open_archive(path, verify=verify) as archive:
             if archive.description["name"] != path.name:
@@ -203,10 +217,11 @@ def _opened(path: Path, verify: bool = True) -> Iterator[Archive]:
             yield archive
     except DamagedFileError:
         raise
-    except FileNotFoundError:
-        raise DamagedFileError(path, "it is missing") from None
     except ValueError as error:
         raise DamagedFileError(path, error) from None
+    finally:
+        if path.stat().st_ino != inode:
+            raise FileNotFoundError(path)
 
 
 def _make_way(path: Path) -> None:
@@ -219,14 +234,26 @@ def _make_way(path: Path) -> None:
         path.rmdir()
 
 
-def _checksum(last_layer: Snapshot, segment: int) -> int:
+def _between(data: SequenceData, start: int, stop: int) -> list[Piece]:
+    """Views of these of a layer's groups."""
+    found, first = [], 0
+    for pages, headers in data.pieces:
+        end = first + len(pages)
+        if first < stop and start < end:
+            span = slice(max(start - first, 0), stop - first)
+            found.append((pages[span], headers[span]))
+        first = end
+    return found
+
+
+def _checksum(new: Unwritten, segment: int) -> int:
     """Tells readings apart. A difference in any layer reaches the last one's keys."""
-    start, stop = segment * _SEGMENT_GROUPS, (segment + 1) * _SEGMENT_GROUPS
-    if (group := last_layer.groups[stop - 1]) not in _checksums:
+    start, stop, last = segment * _SEGMENT_GROUPS, (segment + 1) * _SEGMENT_GROUPS, max(new.layers)
+    if (group := new.snapshots[last].groups[stop - 1]) not in _checksums:
         checksum = 0
-        for part in zip(*last_layer.pieces(start, stop), strict=True):  # pages, and then headers
+        for part in zip(*_between(new.layers[last], start, stop), strict=True):  # pages, headers
             for piece in part:
-                checksum = zlib.crc32(piece.cpu().flatten().numpy().tobytes(), checksum)
+                checksum = zlib.crc32(piece.flatten().numpy().tobytes(), checksum)
         _checksums[group] = checksum
     return _checksums[group]
 

@@ -46,11 +46,13 @@ class PrefixIndex(Generic[AnyPrefix]):
     """The same sequences give the same answers, in whichever order they were added."""
 
     def __init__(self) -> None:
-        self._trees: dict[bytes, tuple[Scope, _Node]] = {}
+        # By tenant, so that no lookup's time depends on another's prompts, and by scope's digest.
+        self._trees: dict[str | None, dict[bytes, tuple[Scope, _Node]]] = {}
 
     def find(self, scope: Scope, tokens: np.ndarray) -> Match[AnyPrefix] | None:
         """None if no sequence shares a token."""
-        roots = [root for kept, root in self._trees.values() if kept.serves(scope)]
+        trees = [each for owner in scope.served_by for each in self._trees.get(owner, {}).values()]
+        roots = [root for kept, root in trees if kept.makes_keys_as(scope)]
         paths = [path for root in roots if (path := _walk(root, tokens)).shared]
         return max(map(_match, paths), key=_preference, default=None)
 
@@ -76,6 +78,10 @@ class PrefixIndex(Generic[AnyPrefix]):
         covered = path.shared == len(new.tokens) and stops >= set(new.checkpoints or ())
         return path.nodes[-1].shortest if covered else None
 
+    def has(self, new: AnyPrefix) -> bool:
+        """Whether a kept sequence of its scope has the same tokens."""
+        return any(len(old.tokens) == len(new.tokens) for old in self.continued_by(new))
+
     def continued_by(self, new: AnyPrefix) -> list[AnyPrefix]:
         """The kept sequences that the new one begins with, and so replaces."""
         return [node.prefix for node in self._path(new).passed() if node.prefix]
@@ -84,7 +90,8 @@ class PrefixIndex(Generic[AnyPrefix]):
         """No kept sequence of its scope may have the same tokens."""
         tokens, stops = prefix.tokens, prefix.checkpoints or {}
         tree = prefix.scope, _Node(tokens[:0].copy(), 0)
-        root = self._trees.setdefault(prefix.scope.digest, tree)[1]
+        trees = self._trees.setdefault(prefix.scope.tenant, {})
+        root = trees.setdefault(prefix.scope.digest, tree)[1]
         for node in _lay(root, tokens, sorted({*stops, len(tokens)})):
             node.count += 1
             node.shortest = min(node.shortest or prefix, prefix, key=_rank)
@@ -105,10 +112,12 @@ class PrefixIndex(Generic[AnyPrefix]):
             if depth:
                 _prune(nodes[depth - 1], node)
         if not nodes[0].count:
-            del self._trees[prefix.scope.digest]
+            del self._trees[prefix.scope.tenant][prefix.scope.digest]
+            if not self._trees[prefix.scope.tenant]:
+                del self._trees[prefix.scope.tenant]
 
     def _path(self, prefix: AnyPrefix) -> _Path:
-        tree = self._trees.get(prefix.scope.digest)
+        tree = self._trees.get(prefix.scope.tenant, {}).get(prefix.scope.digest)
         return _walk(tree[1] if tree else _Node(prefix.tokens[:0], 0), prefix.tokens)
 
 
@@ -118,7 +127,7 @@ def _walk(root: _Node, tokens: np.ndarray) -> _Path:
         if (child := nodes[-1].children.get(int(tokens[shared]))) is None:
             break
         nodes.append(child)
-        shared += _common(child.edge, tokens[shared:])
+        shared += common_length(child.edge, tokens[shared:])
     return _Path(nodes, shared)
 
 
@@ -129,7 +138,7 @@ def _lay(node: _Node, tokens: np.ndarray, stops: list[int]) -> Iterator[_Node]:
         while node.end < stop:
             rest = tokens[node.end : stop]
             child = node.children.get(first := int(rest[0])) or _Node(rest.copy(), stop)
-            if (same := _common(child.edge, rest)) < len(child.edge):
+            if (same := common_length(child.edge, rest)) < len(child.edge):
                 lower, edge = child, child.edge
                 child = _Node(edge[:same].copy(), node.end + same, {int(edge[same]): lower})
                 child.count, child.shortest = lower.count, lower.shortest
@@ -156,7 +165,7 @@ def _match(path: _Path) -> Match[Any]:
     return Match(node.shortest, path.shared, node.end, next(iter(node.holders), None))
 
 
-def _common(ours: np.ndarray, theirs: np.ndarray) -> int:
+def common_length(ours: np.ndarray, theirs: np.ndarray) -> int:
     length = min(len(ours), len(theirs))
     differs = ours[:length] != theirs[:length]
     return int(differs.argmax()) if differs.any() else length
@@ -167,4 +176,4 @@ def _rank(prefix: Any) -> tuple[int, int]:
 
 
 def _preference(match: Match[Any]) -> tuple[int, bool, int]:
-    return match.reach, not match.prefix.scope.from_version_2, match.shared
+    return match.reach, match.prefix.scope.tenant is not None, match.shared

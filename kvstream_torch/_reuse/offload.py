@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._base.options import Options
-from .._base.ram import check_ram
+from .._base.ram import check_ram, counted
 from .._base.tensors import tensor_bytes
 from .._saving.layers import Piece
 from .._stream.arena import Group
@@ -37,17 +37,16 @@ class Offloaded:
     def __init__(self, snapshot: Snapshot) -> None:
         self._device = snapshot.device
         self._groups: list[Any] = list(takewhile(bool, map(_copy_of, snapshot.groups)))
-        data = snapshot.exported(start=len(self._groups))
+        data = snapshot.on_host(start=len(self._groups))
         check_ram(sum(pages.nbytes for pages, _ in data.pieces))
         for pages, headers in data.pieces:
-            for parts in zip(pages, headers.cpu(), strict=True):
+            for parts in zip(pages, headers, strict=True):
                 group = snapshot.groups[len(self._groups)]
-                copy = _GroupCopy(parts[0].clone(), parts[1].clone(), weakref.ref(group))
+                copy = _GroupCopy(_own(parts[0]), _own(parts[1]), weakref.ref(group))
                 _copies[group] = weakref.ref(copy)
                 self._groups.append(copy)
-        window, history = (part.to("cpu", copy=True) for part in (data.window, data.history))
-        forecast = None if data.forecast is None else data.forecast.to("cpu", copy=True)
-        self._data = replace(data, window=window, history=history, forecast=forecast, pieces=())
+        rest = {name: _own(part) for name, part in vars(data).items() if isinstance(part, Tensor)}
+        self._data = replace(data, **rest, pieces=())  # type: ignore[arg-type]
 
     def restored(self, options: Options, cells: int) -> Snapshot:
         """Its first cells, with the bits that a cut of the original would have."""
@@ -61,9 +60,13 @@ class Offloaded:
 
     def blocks(self) -> dict[object, tuple[int, int]]:
         """As `Snapshot.blocks`."""
-        own = tensor_bytes(self._data.window, self._data.history, self._data.forecast)
+        own = tensor_bytes(*vars(self._data).values())
         sizes = {copy: (copy.pages.nbytes + copy.headers.nbytes, 0) for copy in self._groups}
         return {self: (own, 0), **sizes}
+
+
+def _own(tensor: Tensor) -> Tensor:
+    return counted(tensor.clone())
 
 
 def _copy_of(group: Group) -> _GroupCopy | None:

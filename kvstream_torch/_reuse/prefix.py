@@ -18,6 +18,8 @@ from .scope import Scope
 CHECKPOINT_TOKENS = 4096  # the most between two checkpoints
 _NEWEST = 6  # checkpoints off that grid that a sequence keeps for itself: about three turns
 _SHARED = 4  # and those that it keeps because other sequences pass through them too
+USUAL_CHECKPOINTS = _NEWEST + _SHARED  # more than these go before any whole sequence does
+_NEEDED = 3  # the newest, which a next turn resumes from
 _TURN_TOKENS = 16  # a chat template may rewrite this many at a prompt's end in the next turn
 _OPENING_TOKENS = 32  # two questions on one document may begin with this many of the same tokens
 
@@ -45,6 +47,15 @@ def checkpoint_marks(tokens: int, resumed: int, shared: int) -> list[int]:
     grid = range(CHECKPOINT_TOKENS, tokens + 1, CHECKPOINT_TOKENS)
     marks = {*grid, shared - _OPENING_TOKENS, tokens - _TURN_TOKENS}
     return sorted(mark for mark in marks if mark > resumed)
+
+
+def fewer_checkpoints(checkpoints: Mapping[int, Any]) -> dict[int, Any]:
+    """For when memory is short: without every other one on the grid, or else of the rest. One old
+    one stays, which is likely a system prompt's, and so do the newest."""
+    older = sorted(checkpoints)[:-_NEEDED]
+    on_grid = [stop for stop in older if stop % CHECKPOINT_TOKENS == 0]
+    dropped = set((on_grid or older[1:])[::2]) if len(older) > 1 else set()
+    return {stop: state for stop, state in checkpoints.items() if stop not in dropped}
 
 
 def thinned(serves: Mapping[int, int]) -> list[int]:

@@ -34,7 +34,7 @@ def test_short_prompts_hold_nothing_on_the_device():
         assert switch.stats().ram_bytes and not switch._library.device_bytes
 
 
-def test_all_but_the_last_sequence_keep_to_the_limit():
+def test_kept_sequences_keep_to_the_limit():
     model, texts = build("llama"), documents(6)
     with enable(model) as switch:
         read(model, texts[0])
@@ -44,7 +44,12 @@ def test_all_but_the_last_sequence_keep_to_the_limit():
         for ids in texts:
             with switch.request(lambda *_: held.append(sketch_bytes(switch))):
                 read(model, ids)
-        assert (max(held), sketch_bytes(switch)) == (2 * one, 3 * one)
+        assert (max(held), sketch_bytes(switch)) == (2 * one, 2 * one)
+        read(model, texts[0])
+        assert switch.stats().reused_tokens == 599
+    with enable(model, reuse_device=one // 2) as switch:  # the newest is no exception
+        read(model, texts[0])
+        assert sketch_bytes(switch) == 0
         read(model, texts[0])
         assert switch.stats().reused_tokens == 599
 
@@ -84,7 +89,7 @@ def test_restored_groups_go_with_their_request_and_not_with_the_cycle_collector(
         (held,) = switch._library._ram.catalog.blocks
         gc.disable()
         try:
-            assert switch._library.find(held.scope, held.tokens).length == len(held.tokens)
+            assert switch._library.look_up(held.scope, held.tokens).wait().length == 602
             assert groups and not any(group() for group in groups)
         finally:
             gc.enable()

@@ -57,7 +57,7 @@ def test_it_finds_what_a_search_finds_in_any_order_of_adding(stateful):
 
 
 def test_a_lookup_compares_no_more_among_many_sequences(monkeypatch):
-    rng, tree, compare, counts = np.random.default_rng(0), PrefixIndex(), index._common, []
+    rng, tree, compare, counts = np.random.default_rng(0), PrefixIndex(), index.common_length, []
     system = rng.integers(50_000, size=30)
 
     def another():
@@ -72,7 +72,7 @@ def test_a_lookup_compares_no_more_among_many_sequences(monkeypatch):
             tree.add(another())
         counts.append(0)
         with monkeypatch.context() as patch:
-            patch.setattr(index, "_common", counted)
+            patch.setattr(index, "common_length", counted)
             for _ in range(20):
                 assert tree.find(SCOPE, another().tokens).reach >= 30
     assert 20 <= counts[1] <= 1.5 * counts[0]

@@ -1,23 +1,26 @@
 """What is kept in RAM and on disk, and what goes first."""
 
+import copy
 import errno
 import gc
 import multiprocessing
 import os
 import shutil
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 from benchmarks.reuse import mixed_prompts, serve_mixed
 from kvstream_torch import StreamingCache, enable
-from kvstream_torch._reuse import files
+from kvstream_torch._reuse import files, prefix
 from kvstream_torch._reuse.folder import Folder
 from kvstream_torch._stream.store import Store
 from tests.helpers import SPARSE, same_bits
 from tests.hf.models import build, prompt
 from tests.reuse.asking import EXACT, joined, reused, settings
+from tests.reuse.keeping import Keeper
 
 
 def documents(count, tokens=600):
@@ -30,7 +33,7 @@ def read(model, ids):
 
 
 def stored(folder, pattern="*.*"):
-    return sorted((folder / "v3").glob(pattern))
+    return sorted((folder / "v4").glob(pattern))
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
@@ -112,7 +115,7 @@ def test_a_document_is_stored_once_and_privately(tmp_path):
         assert after.disk_bytes < 1.2 * before.disk_bytes
         assert all(path.stat().st_ino == inode for path, inode in inodes.items())
         assert not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))
-        (notes := tmp_path / "new" / "v3" / "notes.txt").write_text("mine")
+        (notes := tmp_path / "new" / "v4" / "notes.txt").write_text("mine")
         switch.clear()
         assert stored(tmp_path / "new") == [notes]
 
@@ -226,7 +229,8 @@ def test_a_folder_in_a_files_place_is_moved_aside(tmp_path, kind, contents):
             path.mkdir()
             for name in contents:
                 (path / name).write_text("mine")
-        with pytest.warns(UserWarning, match="missing"):
+        # Without its own file, a prompt looks as if another process had evicted it.
+        with nullcontext() if kind == "prompt" else pytest.warns(UserWarning, match="missing"):
             assert reused(model, ids) == 0
         with warnings.catch_warnings():
             warnings.simplefilter("error", UserWarning)
@@ -283,3 +287,23 @@ def test_two_processes_share_a_folder(tmp_path):
         other.join(300)
     assert other.exitcode == 0
     assert sum(path.stat().st_size for path in stored(tmp_path)) <= 1200 * 1024
+
+
+def test_spare_checkpoints_go_before_any_sequence(monkeypatch):
+    monkeypatch.setattr(prefix, "CHECKPOINT_TOKENS", 8)
+    keeper, (old, new) = Keeper(build("gemma3_text")), documents(2, 200)
+    library, sizes = keeper.library, []
+    keeper.keep(old)
+    snapshots, checkpoints = keeper.read(new)
+    grid = {stop: copy.deepcopy(checkpoints[200]) for stop in range(8, 201, 8)}
+    library.keep(keeper.scope(), new[0].int().numpy(), snapshots, grid)
+    while keeper.find(old).length:
+        sizes.append(library.ram_bytes)
+        assert library.push_out()
+    assert len(sizes) == 3 and sizes == sorted(set(sizes), reverse=True)
+    assert keeper.find(new).length == 200 and 0 < keeper.find(new[:, :100]).length <= 100
+    assert [library.push_out(), library.push_out(), library.ram_bytes] == [True, False, 0]
+
+    small = Keeper(keeper.model, ram=sizes[0] // 2)  # too small for them all
+    small.library.keep(small.scope(), new[0].int().numpy(), snapshots, grid)
+    assert small.find(new).length == 200
