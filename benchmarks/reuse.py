@@ -5,6 +5,7 @@
 questions  the time to the first token of a first question, a second, and one in a new process
 overhead   whole requests with nothing to reuse, taking turns with a plain StreamingCache
 limits     mixed requests under small limits; bytes need no trained weights, so the model is tiny
+weights    the check of all the weights that each request makes, beside a decoded token
 crowd      a request's time with 100 and with 3,000 other prompts kept, also on a tiny model
 """
 
@@ -35,7 +36,7 @@ QUESTIONS = (
     "Name three people or places that it mentions.",
     "Which event is described last?",
 )
-PARTS = ("questions", "overhead", "limits", "crowd")
+PARTS = ("questions", "overhead", "limits", "weights", "crowd")
 ANSWER_TOKENS = 16
 
 
@@ -198,6 +199,19 @@ def limits(args: argparse.Namespace) -> dict[str, int]:
         return serve_mixed(model, mixed_prompts(text, 200, 2000), Path(folder), 2**23, 2**24)
 
 
+def weights(args: argparse.Namespace) -> dict[str, float]:
+    model, _, text = load(args)
+    checks, tokens = [], []
+    with enable(model):
+        for _ in range(args.rounds):
+            times = timed_request(model, text[:64])
+            tokens.append((times["request_s"] - times["first_token_s"]) / (ANSWER_TOKENS - 1))
+            start = time.perf_counter()
+            ModelState(model).identity(model)
+            checks.append(time.perf_counter() - start)
+    return {"check_s": statistics.median(checks), "token_s": statistics.median(tokens)}
+
+
 def crowd(args: argparse.Namespace) -> dict[str, Any]:
     """Every prompt has 180 tokens, of which the first 30 are the same. The requests take turns."""
     shape = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
@@ -218,9 +232,10 @@ def crowd(args: argparse.Namespace) -> dict[str, Any]:
             library = stack.enter_context(enable(model, **where))._library
             request(model, ids := another())
             scope = library.scope(ModelState(model), "")
-            snapshots = library.find(scope, ids.int().numpy()).snapshots
+            snapshots = library.look_up(scope, ids.int().numpy()).wait().snapshots
             for _ in range(count - 1):  # one prompt's keys stand for all, which fills it quickly
                 library.keep(scope, another().int().numpy(), snapshots)
+                library.flush()
         for _, (case, model) in itertools.product(range(25), models.items()):
             seconds.setdefault(case, []).append(request(model, another()))
     medians = {case: statistics.median(times) for case, times in seconds.items()}
@@ -242,7 +257,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     args = parser.parse_args()
-    for part in (questions, overhead, limits, crowd):
+    for part in (questions, overhead, limits, weights, crowd):
         if part.__name__ in args.parts:
             print(json.dumps({part.__name__: part(args)}, indent=2), flush=True)
 

@@ -1,8 +1,10 @@
 """A library apart from any engine, and sequences to give it."""
 
 import threading
+from dataclasses import replace
 
 import torch
+from torch.nn.functional import pad
 
 from kvstream_torch import StreamingCache
 from kvstream_torch._base.options import Options
@@ -60,7 +62,8 @@ def contents_of(snapshots):
     """Copies of every tensor, with the sketch."""
     tensors = []
     for snapshot in snapshots.values():
-        data = snapshot.on_host()
+        data, pages = snapshot.on_host(), len(snapshot.groups) * snapshot.layout.group_pages
+        data = replace(data, history=pad(data.history, (0, pages - data.history.shape[-1])))
         tensors += [part for part in vars(data).values() if isinstance(part, torch.Tensor)]
         tensors += [part for group in snapshot.groups for part in (group.pages, group.digest)]
     return [tensor.to("cpu", copy=True).nan_to_num() for tensor in tensors]
