@@ -189,6 +189,11 @@ class Origin:
         trusted = self.trust_hooks or (self._state is not None and self._state.trust_hooks)
         self._altered = self._altered or why_altered(self.model, trusted)
 
+    def note_generation(self) -> None:
+        """So may an edit, or another adapter. Seeing those costs too much for every pass."""
+        if self._state and not self._state.makes_keys_as(ModelState(self.model, True)):
+            self._altered = self._altered or "the model's weights or settings changed midway"
+
     def is_at(self, state: ModelState) -> bool:
         """Whether the model in that state would make the keys that the cache holds."""
         if state.altered or (self._altered and not state.trust_hooks):
