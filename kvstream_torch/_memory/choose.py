@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._base.options import MAX_SIZE, Options, parse_bytes, parse_size
+from .._base.options import Options, parse_bytes, parse_size
 from ..kernels.layout import GROUP, round_up
 from .cost import Job, Machine, Sizes
 from .growth import (
@@ -23,6 +23,7 @@ from .shapes import Shapes
 from .weights import Weights
 
 _LEAST_CONTEXT = 256
+_ANY_CONTEXT = 2**20  # for a model whose config states none
 _CPU_CHUNK, _GPU_CHUNK = 1024, 8192  # a CPU gains nothing from more, and a GPU idles on fewer
 # Each chunk crosses the bus and unpacks quantised weights anew, so a few rows and a fair chunk both
 # come before more of either.
@@ -83,7 +84,7 @@ def least_job(
 
 def shrunk(job: Job) -> Job:
     least = {
-        "context": min(_LEAST_CONTEXT, job.shapes.trained_context or MAX_SIZE),
+        "context": min(_LEAST_CONTEXT, job.shapes.trained_context or _ANY_CONTEXT),
         "rows": job.sizes.batch,
         "chunk": LEAST_CHUNK,
         "resident": pool_sizes(job.options)[0],
@@ -99,7 +100,7 @@ def shrunk(job: Job) -> Job:
 def grown(job: Job) -> Job:
     """Raises the least job's sizes in turn, the most precious first, each as far as it fits."""
     chunk = _GPU_CHUNK if job.gpu else _CPU_CHUNK
-    job = _raised(job, "context", range(1, (job.shapes.trained_context or MAX_SIZE) + 1))
+    job = _raised(job, "context", range(1, (job.shapes.trained_context or _ANY_CONTEXT) + 1))
     job = _raised(job, "copies_weights", [True])
     job = _raised(job, "rows", range(1, FEW_ROWS + 1))
     job = _raised(job, "chunk", doublings(LEAST_CHUNK, min(_FAIR_CHUNK, chunk)))

@@ -2,6 +2,7 @@
 
 import sys
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from .._hf.support import (
     stock_layers,
     text_config,
 )
+from .._hf.traits import looped_layers
 from .._stream.warm_up import AttentionShape
 from . import recurrent
 from .positions import most_positions, trained_context
@@ -45,13 +47,14 @@ class Shapes:
 
     def __init__(self, model: Any) -> None:
         self.model, self.config = model, text_config(model)
-        self.query_heads: int = getattr(self.config, "num_attention_heads", 1)  # Mamba has none
+        self.query_heads = _largest(self.config, "num_attention_heads") or 1  # Mamba has none
         self.trained_context, self.positions = trained_context(model), most_positions(model)
         self.streams: list[AttentionShape] = []  # one for each streamed layer
         self._windows: list[tuple[int, int]] = []  # of other attention layers: tokens, values each
         modules = list(model.get_decoder().modules())
         latents = {index: latent_shape(part) for index, part in latent_modules(model).items()}
-        for index, layer in enumerate(stock_layers(model)):
+        layers, looped = stock_layers(model), looped_layers(self.config)
+        for index, layer in zip([*range(len(layers) - len(looped)), *looped], layers, strict=True):
             if isinstance(layer, CacheLayerMixin):
                 heads, size = head_shape(self.config, index)
                 size, latent = latents.get(index, (size, 0))
@@ -144,10 +147,7 @@ def token_bytes(config: Any, dtype: torch.dtype, attention: int = 0) -> int:
     """A token's activations: the residual stream, and the largest of a norm's in float32, the MLP's
     and the bytes of `attention`. Each of its experts takes a copy of it, and gives one back."""
 
-    def size(*names: str) -> int:
-        values = (getattr(config, name, None) or 0 for name in names)
-        return int(max(max(value) if isinstance(value, list) else value for value in values))
-
+    size = partial(_largest, config)
     hidden = size("hidden_size")
     dense = size(*_MLP_WIDTHS) or 4 * hidden
     experts = size("num_experts_per_tok") * (
@@ -155,3 +155,10 @@ def token_bytes(config: Any, dtype: torch.dtype, attention: int = 0) -> int:
     )
     mlp = max(3 * dense, experts) * dtype.itemsize
     return 4 * hidden * dtype.itemsize + max(3 * hidden * _FLOAT32, mlp, attention)
+
+
+def _largest(config: Any, *names: str) -> int:
+    """Of these settings, which may differ between layers. 0 if it has none of them."""
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    values = (getattr(layer, name, None) or 0 for layer in layers for name in names)
+    return int(max(max(value) if isinstance(value, list) else value for value in values))
