@@ -1,4 +1,4 @@
-"""Answers as users get them: by `generate`, by `generate` under `enable`, and by serve's runner.
+"""Answers as users get them: by `generate`, by `generate` under `enable`, and by serve's engine.
 
 Usage: python -m benchmarks.answers [--shape NAME] [--context TOKENS] [--rows N]
 
@@ -21,8 +21,10 @@ from kvstream_torch._measure.bench.model import random_model, random_tokens
 from kvstream_torch._measure.bench.timing import growing_attention
 from kvstream_torch._measure.hardware import choose_device, choose_dtype, describe
 from kvstream_torch._measure.shapes import SHAPES
+from kvstream_torch._run.engine import Engine
 from kvstream_torch._run.generation import Generation
-from kvstream_torch._run.runner import Runner
+from kvstream_torch._run.opening import choose_job, open_engine
+from kvstream_torch._run.sampling import Sampler, Sampling
 
 QUESTION = 32  # tokens
 WARM_TOKENS = 300
@@ -43,15 +45,13 @@ def by_generate(model: Any, prompts: list[list[int]], tokens: int, **options: An
     return times
 
 
-def by_runner(runner: Runner, prompts: list[list[int]], tokens: int) -> list[float]:
+def by_engine(engine: Engine, prompts: list[list[int]], tokens: int) -> list[float]:
     times: list[float] = []
-    generations = [
-        Generation(prompt, tokens, lambda logits: int(logits.argmax())) for prompt in prompts
-    ]
+    generations = [Generation(each, tokens, Sampler(Sampling(0), each)) for each in prompts]
     for generation in generations:
-        generation.on_token = lambda token, logits: times.append(time.perf_counter())
-        runner.submit(generation)
-    runner.drain()
+        generation.on_token = lambda token, logprobs: times.append(time.perf_counter())
+        engine.submit(generation)
+    engine.drain()
     for generation in generations:
         if generation.error:
             raise generation.error
@@ -74,7 +74,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--shape", choices=SHAPES, default="llama-3.2-1b")
     parser.add_argument("--context", type=partial(parse_size, "--context"), default="32k")
     parser.add_argument("--tokens", type=int, default=128, help="in an answer")
-    parser.add_argument("--rows", type=int, default=8, help="the runner's clients")
+    parser.add_argument("--rows", type=int, default=8, help="the engine's clients")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--dtype", default="auto")
     args = parser.parse_args(argv)
@@ -92,10 +92,10 @@ def main(argv: list[str] | None = None) -> None:
     if device.type == "cuda":
         with enable(model):
             report("enable, no graph", partial(plain, disable_compile=True), model, args)
-    runner = Runner.open(model, rows=args.rows, context=args.context + QUESTION + args.tokens)
-    runner.warm_up()
+    job = choose_job(model, {}, rows=args.rows, context=args.context + QUESTION + args.tokens)
+    engine = open_engine(model, job, warm_up=True, drafts=False).engine
     for rows in sorted({1, args.rows}):
-        report(f"runner, {rows} at once", partial(by_runner, runner), model, args, rows)
+        report(f"engine, {rows} at once", partial(by_engine, engine), model, args, rows)
 
 
 if __name__ == "__main__":

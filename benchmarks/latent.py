@@ -66,7 +66,7 @@ def compare_forms(stream: KVStream, heads: int, tokens: int, like: Tensor) -> No
     forms = {"expanded": True, "absorbed": False}
     works = {name: partial(read_chunk, stream, q, k, expansion, forms[name]) for name in forms}
     times = {name: min(own) for name, own in take_turns(works, 2, like.device).items()}
-    store, limit = stream._rows.layer.store, stream._options.limit
+    store, limit = stream._layer.store, stream._options.limit
     expands = expanded.pays(store, Query(q, 1, 0, None), expansion, stream.length + tokens, limit)
     figures = ", ".join(f"{1000 * seconds:.0f} ms {name}" for name, seconds in times.items())
     print(f"{heads} heads: {figures}; the cache {'expands' if expands else 'absorbs'}")

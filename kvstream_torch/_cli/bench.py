@@ -155,7 +155,7 @@ def _warm_model(
     dtype: torch.dtype,
     device: torch.device,
 ) -> tuple[str, Any]:
-    from .._measure.plan_model import Shapes
+    from .._memory.shapes import Shapes
 
     name, model = _model(args, dtype, device)
     compile_kernels(_our_settings(entrants), Shapes(model).streams, dtype, device, tokens)

@@ -1,13 +1,16 @@
 """What `kvstream generate` says after an answer."""
 
+import argparse
 import sys
 from dataclasses import asdict
 from typing import NamedTuple
 
-from .._hf.cache import StreamingCache
+from .._run.engine import Engine
+from .._stream.stats import Stats
 from .._text.answer import Answer
 from .models import Checkpoint
 from .output import mib, print_json
+from .study import PoolUse, run_advice
 
 _LOW_COVERAGE = 0.9  # real models lost a KL of about 0.02 at 92%, and 0.002 at 97%
 
@@ -17,15 +20,15 @@ class Turn(NamedTuple):
     prompt_tokens: int
     reused_tokens: int  # of those, the ones that did not have to be read
     began: float  # by time.perf_counter
+    length: int  # the tokens that the cache holds afterwards
 
 
-def report(checkpoint: Checkpoint, cache: StreamingCache, turn: Turn, as_json: bool) -> None:
-    stats, length, answer = cache.stats(), int(cache.get_seq_length()), turn.answer
-    dense = checkpoint.dense_bytes(length)
-    notes = _notes(cache, turn.prompt_tokens, length, stats.coverage)
+def report(args: argparse.Namespace, checkpoint: Checkpoint, engine: Engine, turn: Turn) -> None:
+    stats, answer, resident = engine.rows.stats(), turn.answer, engine.anatomy.options.resident
+    dense, notes = checkpoint.dense_bytes(turn.length), _notes(args, engine, turn, stats)
     notes += ["the answer was stopped by Ctrl-C"] * answer.cancelled.is_set()
     first = answer.times[0] - turn.began if answer.times else None
-    if as_json:
+    if args.json:
         print_json(
             {
                 "text": answer.text,
@@ -34,6 +37,7 @@ def report(checkpoint: Checkpoint, cache: StreamingCache, turn: Turn, as_json: b
                 "reused_tokens": turn.reused_tokens,
                 "time_to_first_token": first,
                 "tokens_per_second": answer.tokens_per_second,
+                "resident": resident,
                 "stats": asdict(stats),
                 "dense_bytes": dense,
                 "notes": notes,
@@ -55,8 +59,8 @@ def report(checkpoint: Checkpoint, cache: StreamingCache, turn: Turn, as_json: b
         f"tokens   {turn.prompt_tokens:,} in the prompt ({turn.reused_tokens:,} reused), "
         f"{len(answer.token_ids):,} new",
         f"time     {wait}, then {speed}",
-        f"pools    {hits}, {mib(stats.bytes_read)} MiB read from RAM, "
-        f"{stats.overflows:,} overflows",
+        f"pools    {resident:,} resident cells each; {hits}, "
+        f"{mib(stats.bytes_read)} MiB read from RAM, {stats.overflows:,} overflows",
         f"memory   {mib(stats.device_bytes)} MiB on the device and {mib(stats.host_bytes)} MiB in "
         f"RAM; a dense cache holds {mib(dense)} MiB on the device",
         *(f"note     {text}" for text in notes),
@@ -64,24 +68,20 @@ def report(checkpoint: Checkpoint, cache: StreamingCache, turn: Turn, as_json: b
     print("", *lines, sep="\n", file=sys.stderr, flush=True)
 
 
-def _notes(
-    cache: StreamingCache, prompt_tokens: int, length: int, coverage: float | None
-) -> list[str]:
-    streams, notes = cache.streams.values(), []
-    if streams and not any(stream._evicted for stream in streams):
-        notes.append(
-            "everything fitted in the pool, so no eviction policy was exercised; lower "
-            "--kv-resident to see one work"
-        )
-    options = cache.contents.options
-    selects = any(stream._options.limit for stream in streams)  # not with a model's own indexer
+def _notes(args: argparse.Namespace, engine: Engine, turn: Turn, stats: Stats) -> list[str]:
+    options, selects, notes = engine.anatomy.options, engine.anatomy.selects, []
+    length, coverage = turn.length, stats.coverage
+    overflowed = 2 * stats.overflows > stats.misses
+    use = PoolUse(options, length, len(turn.answer.token_ids), engine.rows.evicted, overflowed)
+    if engine.anatomy.streams and (advice := run_advice(args, use)):
+        notes.append(advice)
     if selects and options.limit < length:
         share = "" if coverage is None else f", which cover an estimated {coverage:.1%} of its mass"
         notes.append(
             f"the budget made attention approximate: each new token saw at most {options.limit:,} "
             f"of {length:,} cells{share}"
         )
-    if selects and options.limit < prompt_tokens - 1 and options.prefill != "dense":
+    if selects and options.limit < turn.prompt_tokens - 1 and options.prefill != "dense":
         notes.append("past the budget the prompt got sparse attention; see --kv-prefill")
     if coverage is not None and coverage < _LOW_COVERAGE:
         remedy = "raise --kv-budget" + " or lower --kv-threshold" * bool(options.threshold)

@@ -1,7 +1,6 @@
 """One run of `kvstream generate`: all that can be refused, then the document, then each turn."""
 
 import argparse
-import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
@@ -11,16 +10,16 @@ import torch
 
 from .._base.options import Options
 from .._hf.cache import StreamingCache
-from .._hf.feeding import default_chunk
 from .._hf.saved import save_cache
-from .._run.libraries import open_library
+from .._memory.cost import Job
 from .._run.linears import speed_up_linears
+from .._run.opening import open_engine
 from .._text.answer import Answer
 from .._text.template import Message, Template
 from .._traces.dump import dump_kv_select
 from .conversation import Conversation, stopped_by_ctrl_c
 from .flags.common import cache_options
-from .flags.running import reuse_options
+from .flags.running import given_sizes, reuse_options
 from .models import Checkpoint
 from .output import note, printable
 from .prompts import Prompt, example_prompt
@@ -28,7 +27,6 @@ from .report import Turn, report
 from .resuming import SavedDocument, check_reuse_dir
 
 _ANY_QUESTION = "?"  # stands for the first one, while a chat's document is read
-_DENSE_CHUNK = 1024  # on any device, since a dense prefill's bits depend on it
 
 
 class Session:
@@ -41,9 +39,6 @@ class Session:
         if args.context:
             self.checkpoint.allow(args.context)
         self.template = self._template()
-        dense = self.options.prefill == "dense"
-        default = _DENSE_CHUNK if dense else default_chunk(self.checkpoint.device)
-        self.chunk: int = args.prefill_chunk or default
 
     def run(self, document: str | None, question: str | None, turns: Iterator[str]) -> None:
         args = self.args
@@ -61,17 +56,16 @@ class Session:
         length = len(tokens) + self._room_to_answer(tokens)
         if self.saved:
             self.saved.check(tokens)
-        needs = self.checkpoint.check_fits(
-            self.options, length, chunk=self.chunk, reuse=reuse_options(args)
-        )
+        job = self._job(length)
         check_reuse_dir(args.reuse_dir)
 
         model = self.checkpoint.load()
-        self.checkpoint.warm_up(self.options, self.checkpoint.context if args.chat else length)
-        speed_up_linears(model, (needs.ram_limit or math.inf) - needs.ram_bytes)
+        self.checkpoint.warm_up(job.options, job.sizes.context)
+        speed_up_linears(model, job.cost.weight_copy)
+        note(job.summary)
         began = time.perf_counter()
         with ExitStack() as stack:
-            conversation = self._open(model, stack)
+            conversation = self._open(model, job, stack)
             reused = self._read_document(conversation, ahead, tokens, waits)
             if waits:
                 if (question := next(turns, None)) is None:
@@ -106,46 +100,59 @@ class Session:
             return Prompt(saved.text, question or "")
         return alone
 
-    def _open(self, model: torch.nn.Module, stack: ExitStack) -> Conversation:
-        args, options = self.args, asdict(self.options)
+    def _job(self, length: int) -> Job:
+        """Refuses now what the cache would refuse, and what the memory would not hold. A chat gets
+        the longest context that fits."""
+        args, checkpoint = self.args, self.checkpoint
+        sizes = given_sizes(args) | ({} if reuse_options(args) else {"reuse_ram": 0})
+        job = checkpoint.choose(self.options, **sizes | {"context": length})
+        if args.chat:
+            job = checkpoint.choose(self.options, **sizes)
+            checkpoint.context = min(checkpoint.context, job.sizes.context)
+        return job
+
+    def _open(self, model: torch.nn.Module, job: Job, stack: ExitStack) -> Conversation:
+        args, loaded = self.args, None
         if self.saved:
-            cache = StreamingCache.load(self.saved.path, model, **options)
-        else:
-            cache = StreamingCache(model, **options)
+            loaded = StreamingCache.load(self.saved.path, model, **asdict(job.options))
+        folder = {"reuse_dir": args.reuse_dir, "reuse_disk": args.reuse_disk}
+        opened = open_engine(model, job, **folder, drafts=args.drafts, lingers=True)
+        stack.callback(opened.close)
         if args.dump_kv_select:
-            stack.enter_context(dump_kv_select(cache, args.dump_kv_select))
-        reuse = reuse_options(args)
-        library = open_library(cache.contents, **reuse) if reuse else None
-        return Conversation(model, cache, library, self.chunk, args.seed)
+            stack.enter_context(dump_kv_select(opened.engine.rows.source, args.dump_kv_select))
+        return Conversation(opened.engine, args.seed, loaded)
 
     def _read_document(
         self, conversation: Conversation, prompt: Prompt, tokens: list[int], waits: bool
     ) -> int | None:
         """Returns how many tokens did not have to be read, if it reads. A chunk ends with the
         document whether or not it is saved, so that saving and resuming change no bit."""
-        path, traits = self.args.save_cache, conversation.cache.contents.traits
-        wanted = path or waits or self.saved
-        if not wanted and (conversation.library or traits.why_not_in_chunks):
+        path, anatomy = self.args.save_cache, conversation.engine.anatomy
+        keeps = conversation.engine.library.keeps
+        if not (path or waits or self.saved) and (keeps or anatomy.traits.why_not_in_chunks):
             return None
-        reused = conversation.read(tokens, self.template.document_end(prompt.document, prompt.text))
-        if path:
-            save_cache(conversation.cache, path, document=prompt.document)
-        return None if conversation.library and not (path or waits) else reused
+        cache = StreamingCache(anatomy.model, **asdict(anatomy.options)) if path else None
+        end = self.template.document_end(prompt.document, prompt.text)
+        reused = conversation.read(tokens, end, cache)
+        if cache is not None:
+            save_cache(cache, path, document=prompt.document)
+        return None if keeps and not (path or waits) else reused
 
     def _turn(
         self, conversation: Conversation, messages: list[Message], began: float, reused: int | None
     ) -> str:
-        args, cache, tokens = self.args, conversation.cache, self.template.tokens(messages)
+        args, tokens = self.args, self.template.tokens(messages)
         most = self._room_to_answer(tokens)
         if most < args.max_new_tokens:
             note(f"note: the model's context leaves room for only {most} new tokens")
         answer, held = Answer(self.template.tokenizer, None if args.json else _print), 0
-        with stopped_by_ctrl_c(answer, cache) if args.chat else nullcontext():
+        with stopped_by_ctrl_c(answer) if args.chat else nullcontext():
             held = conversation.answer(answer, tokens, most, args.temperature)
         if not args.json:
             print(flush=True)
-        turn = Turn(answer, len(tokens), held if reused is None else reused, began)
-        report(self.checkpoint, cache, turn, args.json)
+        reused = held if reused is None else reused
+        turn = Turn(answer, len(tokens), reused, began, len(conversation.tokens))
+        report(args, self.checkpoint, conversation.engine, turn)
         return answer.text
 
     def _room_to_answer(self, tokens: list[int]) -> int:

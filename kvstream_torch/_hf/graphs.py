@@ -5,45 +5,84 @@ unusable, so the step is first rehearsed, under a watch for what a graph cannot 
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from .traits import arguments_of
-
-Result = TypeVar("Result")
 _DEPEND_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-def captures_on(device: torch.device) -> bool:
-    return device.type == "cuda"
+class _Captured(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: Tensor
+    output: Tensor
 
 
-def memory_pool() -> Any:
-    """For graphs that never run at once, and so can share their activations."""
-    return torch.cuda.graph_pool_handle()
+class Graphs:
+    """One model's steps, by their shape. They never run at once, so they share their memory."""
+
+    def __init__(self, model: Any, wanted: bool, why_not: str | None = None) -> None:
+        self._model, self._device = model, model.device
+        self._captured: dict[Hashable, _Captured] = {}
+        self.are_on = wanted and self._device.type == "cuda"
+        if self.are_on and (reason := why_not or _why_not_captured(model)):
+            self.give_up(reason)
+        self._pool = torch.cuda.graph_pool_handle() if self.are_on else None
+
+    def __contains__(self, shape: Hashable) -> bool:
+        return shape in self._captured
+
+    def run(self, shape: Hashable, step: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        """`step(inputs)`, valid until the next call. The first of a shape is its rehearsal."""
+        if not self.are_on:
+            return step(inputs)
+        if captured := self._captured.get(shape):
+            captured.inputs.copy_(inputs)
+            captured.graph.replay()
+            return captured.output
+        with _batched_experts(self._model):
+            with _Rehearsal() as rehearsal:
+                output = step(inputs)
+            if rehearsal.fault:
+                self.give_up(rehearsal.fault)
+            else:
+                self._capture(shape, step, inputs)
+        return output
+
+    def give_up(self, reason: str) -> None:
+        if self.are_on:
+            self.are_on, self._captured = False, {}
+            warn_eager(reason)
+
+    def _capture(self, shape: Hashable, step: Callable[[Tensor], Tensor], inputs: Tensor) -> None:
+        graph, device = torch.cuda.CUDAGraph(), self._device
+        try:
+            # torch.cuda.graph stays on its own stream when a capture fails; this one leaves it.
+            with (
+                torch.cuda.device(device),
+                torch.cuda.stream(torch.cuda.current_stream(device)),
+                torch.cuda.graph(graph, self._pool, _capture_stream(device), "thread_local"),
+            ):
+                output = step(inputs)
+        except RuntimeError as error:
+            return self.give_up(f"capturing failed: {error}")
+        self._captured[shape] = _Captured(graph, inputs, output)
 
 
-def capture(
-    step: Callable[[], Result], device: torch.device, pool: Any = None
-) -> tuple[Callable[[], None], Result]:
-    """Records `step` without running it. Returns how to replay it, and the result that each
-    replay overwrites."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
-    with torch.cuda.device(device):  # noqa: SIM117
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-            return graph.replay, step()
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """The allocator reuses a pool's blocks only within one stream."""
+    return torch.cuda.Stream(device)
 
 
-def why_not_captured(model: Any) -> str | None:
+def _why_not_captured(model: Any) -> str | None:
     """What would make a replay differ from a call, as far as the model's modules show."""
-    if "position_ids" not in arguments_of(type(model)):
-        return "it takes no position_ids"
     if (
         len({part.device for part in model.parameters()}) > 1
         or (getattr(model, "tp_size", 0) or 1) > 1
@@ -69,7 +108,7 @@ def warn_eager(reason: str) -> None:
     )
 
 
-class Rehearsal(TorchDispatchMode):
+class _Rehearsal(TorchDispatchMode):
     """Runs a step as usual. Afterwards `fault` says why a graph could not stand for it, if so."""
 
     def __init__(self) -> None:
@@ -84,7 +123,7 @@ class Rehearsal(TorchDispatchMode):
             return result
         result = op(*args, **kwargs)
         tensors = [t for t in tree_leaves((args, kwargs, result)) if isinstance(t, Tensor)]
-        if _reads_values(op, args, kwargs) and any(captures_on(t.device) for t in tensors):
+        if _reads_values(op, args, kwargs) and any(t.is_cuda for t in tensors):
             self.fault = self.fault or f"a step waits for the device, in {op}"
         elif _crosses_devices(op, tensors):
             self.fault = self.fault or f"a step copies between devices, in {op}"
@@ -100,12 +139,12 @@ def _reads_values(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 def _crosses_devices(op: Any, tensors: list[Tensor]) -> bool:
     name = op.overloadpacket.__name__
     if name == "lift_fresh":  # `torch.tensor`, whose own copy no mode sees
-        return captures_on(tensors[0].device)
+        return tensors[0].is_cuda
     return len({t.device for t in tensors if t.dim() or name in ("_to_copy", "copy_")}) > 1
 
 
 @contextmanager
-def batched_experts(model: Any) -> Iterator[None]:
+def _batched_experts(model: Any) -> Iterator[None]:
     """A mixture of experts decodes by `batched_mm`, since `grouped_mm` waits on most GPUs."""
     own = model.get_experts_implementation()
     ours = {

@@ -1,30 +1,37 @@
 """The calls of the model in one `generate` under `enable`.
 
 `generate` gets an empty cache, so it checks and prepares its arguments as it always does, and
-chooses the tokens. Its first call holds the whole prompt, which the driver resumes and reads in
-chunks. The later ones are steps, which a CUDA graph replays where it can.
+chooses the tokens. Its calls then go one of three ways:
+
+- Greedy and sampled decoding run wholly in the engine. The cache is filled at the end, if the
+  caller can see it.
+- Beams and assistants work on the cache itself. The engine reads their prompts, and hands over.
+- What the ids alone do not describe, such as embeddings, is read into the cache in chunks.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .._hf.cache import StreamingCache
 from .._hf.contents import Forward
 from .._hf.generation import rotated_length
-from .._hf.identity import ModelState
-from .._hf.step_graph import StepGraph
-from .._reuse.library import Library
+from .._hf.graphs import warn_eager
+from .._hf.rows.anatomy import Anatomy
+from .._hf.rows.moving import fill
+from .._stream.stats import Stats
+from .engine import Engine
+from .engines import Engines
 from .generation import Generation
 from .prompt_call import PromptCall
-from .reading import Reading, ScopedLibrary
-from .rows import CacheRow
-from .runner import Runner
+
+_MOST_READERS = 32  # rows for the prompts of a batch that is handed over
+_MOST_ANSWER = 2**16  # tokens that the engine makes room for. A longer answer is handed over
 
 
 @dataclass
@@ -34,178 +41,181 @@ class GenerateRequest:
 
     on_chunk: Callable[[int, int], object] | None = None  # (prompt tokens held, all of them)
     cache: StreamingCache | None = None
+    is_given: bool = False  # the caller brought that cache, and so wants it to be used
     prompt_tokens: int = 0
     reused: int = 0
 
 
 class Driver:
-    def __init__(
-        self,
-        request: GenerateRequest,
-        library: Library,
-        graph: StepGraph | None,
-        chunk: int,
-        given: tuple[int, int],
-    ) -> None:
+    def __init__(self, request: GenerateRequest, engines: Engines, given: tuple[int, int]) -> None:
         """`given` is the shape of the caller's prompt, or zeros. `generate` repeats its rows for
         beams and samples, and an assistant's draft follows its tokens."""
         assert request.cache is not None
-        self._request, self._library, self._graph, self._chunk = request, library, graph, chunk
-        self._row, self._contents = CacheRow(request.cache), request.cache.contents
-        self._given, self._state = given, ModelState(self._contents.origin.model)
-        self._prompted = False
-        self._reading: Reading | None = None  # while the cache holds one sequence to keep
-        self._source: ScopedLibrary | None = None  # while it holds any
-
-    def __call__(self, forward: Forward, kwargs: dict[str, Any]) -> Any:
-        if not self._prompted:
-            self._prompted = True
-            output = self._read_prompt(forward, PromptCall(kwargs))
-            self._report(self._request.prompt_tokens)
-            return output
-        if self._reading:
-            self._reading.reached(self._row)
-        return self._call(forward, kwargs)
+        self._request, self._cache, self._contents = request, request.cache, request.cache.contents
+        self._engines, self._given = engines, given
+        self._longest = 0  # of the sequences, if only steps will follow the prompt
+        self._call: PromptCall | None = None
+        self._engine: Engine | None = None  # while it holds the sequences
+        self._generations: list[Generation] = []
+        self.regime: str | None = None  # of the cache's sequences, if they are worth keeping
 
     def expect_steps(self, longest: int) -> None:
         """`generate` will only add a token to each row, up to this length."""
+        # On Apple's GPUs it runs a step ahead, and takes that back from the cache.
+        if not self._request.is_given and self._contents.origin.model.device.type != "mps":
+            self._longest = longest
 
-    def keep(self) -> None:
-        """Adds what has been read to the library, however the request ended."""
-        source, reading, contents = self._source, self._reading, self._contents
-        self._source = self._reading = None
-        if not source or not (length := self._row.reusable(source.regime)):
-            return
-        ids = contents.history.tokens(length)
-        assert ids is not None
-        if reading:
-            return reading.keep(self._row, ids[0].numpy())
-        real = contents.streamed[0].real()[:, :length].cpu()
-        with suppress(MemoryError, torch.OutOfMemoryError):  # their prompts are kept already
-            for own, is_real, snapshots in zip(ids, real, contents.snapshots(), strict=True):
-                source.library.keep(source.scope, own[is_real].int().numpy(), snapshots)
+    def __call__(self, forward: Forward, kwargs: dict[str, Any]) -> Any:
+        if self._call is None:
+            self._call = PromptCall(kwargs)
+            return self._read_prompt(forward, self._call)
+        first = self._generations[0] if self._engine else None
+        if self._engine and first and len(first.tokens) < first.max_tokens:
+            tokens = kwargs["input_ids"][:, 0].tolist()
+            self._engine.follow(dict(zip(self._generations, tokens, strict=True)))
+            return self._logits(self._engine)
+        if self._engine:
+            self._warn_eager(f"its answer is longer than {_MOST_ANSWER:,} tokens")
+            self._leave_engine(fills=True)
+            self.regime = ""
+        return forward(**kwargs)
+
+    def finish(self, fills: bool) -> Stats:
+        """However the call ended. `fills` says that the caller will look at the cache."""
+        if not self._engine:
+            return self._cache.stats()
+        try:
+            return self._engine.rows.stats()
+        finally:
+            self._leave_engine(fills)
 
     def _read_prompt(self, forward: Forward, call: PromptCall) -> Any:
-        contents, request = self._contents, self._request
+        contents, request, state = self._contents, self._request, self._engines.state
         rows, length = self._given if all(self._given) else (call.rows, call.length)
         filled = bool(contents.length)  # by prefix tuning, whose prompt has gone by
         request.prompt_tokens = rows * length - (0 if filled else call.padding(rows))
-        varies = self._state.adapters_vary or contents.traits.why_not_in_chunks
-        if filled or varies or not call.can_split:
-            self._report(0)
-            output = forward(**call.kwargs)
-            self._lend(call.rows)
-            return output
-
+        whole = filled or state.altered or state.adapters_vary or not call.can_split
         # The tokens whose logits `generate` wants stay in the last call.
         last = min(length - 1, call.length - (call.kwargs.get("logits_to_keep") or 1))
-        prompts = call.prompts() if contents.can_resume else None
+        prompts = None if whole else call.prompts(contents.traits, contents.needs_checkpoints)
+        copies = _copies(prompts, call.rows // rows) if prompts else 1
+
+        anatomy = self._engines.anatomy if prompts else None
+        if prompts and anatomy and self._longest and not anatomy.why_turns:
+            answer = min(self._longest - call.length, _MOST_ANSWER)
+            engine = self._engines.for_answers(call.rows, call.length + answer)
+            self._submit(engine, [Generation(each.tolist(), answer) for each in prompts], copies)
+            return self._logits(engine)
+
+        if not state.altered:
+            self._warn_eager((anatomy and anatomy.why_turns) or "this call works on its own cache")
         rotated = rotated_length(contents, call.kwargs.get("position_ids"))
         with contents.reading(call.length, rotated):
-            if prompts and len(prompts[0]) == call.length and _all_equal(prompts):
-                held = self._read_one(forward, call, prompts[0], last, rows)
-            elif prompts and last == call.length - 1 and self._can_part(call, prompts):
-                held = self._read_each(call, prompts, rows)
+            if whole or contents.traits.why_not_in_chunks:
+                self._report(held := 0)
+            elif prompts and anatomy and _can_hand_over(anatomy, prompts[::copies], call):
+                held = self._read_apart(prompts, copies, call.length - last)
             else:
                 held = self._read_together(forward, call, last)
-            self._lend(call.rows)
-            return self._call(forward, call.part(held, call.length, call.rows))
+            output = forward(**(call.part(held, call.length) if held else call.kwargs))
+        self._report(request.prompt_tokens)
+        return output
 
-    def _read_one(
-        self, forward: Forward, call: PromptCall, prompt: np.ndarray, last: int, given_rows: int
-    ) -> int:
-        """One prompt, which every row has. These methods return the length that is then cached."""
-        contents, request = self._contents, self._request
-        source, stateful = self._source_for(call), contents.needs_checkpoints
-        reading = Reading(source, prompt[:last], stateful, self._chunk)
-        if (start := reading.resumption()).length:
-            self._row.resume(prompt, start, self._state)
-        request.reused = start.length + (given_rows - 1) * last
-        self._source, self._reading = source, reading
-        self._report(held := start.length)
-        if call.rows == 1:
-            self._lend(1)
-        end = call.length if call.rows == 1 else last
-        while held < last and (stop := reading.chunk_end(held, end)) <= last:
-            self._read_chunk(forward, call.part(held, stop, 1, logits=False))
-            reading.reached(self._row)
-            self._report(held := stop)
-        if call.rows > 1:
-            self.keep()
-            self._row.cache.reorder_cache(torch.zeros(call.rows, dtype=torch.long))
+    def _read_apart(self, prompts: list[np.ndarray], copies: int, unread: int) -> int:
+        """The engine reads each prompt but for its last tokens. Returns the length that is then
+        cached, as `_read_together` does."""
+        own, longest = prompts[::copies], max(map(len, prompts))
+        engine = self._engines.for_prompts(min(len(own), _MOST_READERS), longest)
+        wishes = ({"read_to": len(each) - unread, "wants_ending": True} for each in own)
+        pairs = zip(own, wishes, strict=True)
+        self._submit(engine, [Generation(each.tolist(), 0, **more) for each, more in pairs], 1)
+        self._drain(engine)
+        self._generations = [each for each in self._generations for _ in range(copies)]
+        self._leave_engine(fills=True)
+        self.regime = self._contents.traits.regime(longest) if copies == 1 else None
+        return self._contents.length
+
+    def _read_together(self, forward: Forward, call: PromptCall, last: int) -> int:
+        """Nothing is reused."""
+        self._report(held := 0)
+        while (stop := held + self._engines.chunk) <= last:
+            forward(**call.part(held, stop, logits=False))
+            self._contents.crop(0)  # layers that record their past for drafts keep it until told
+            self._report(self._request.prompt_tokens * (held := stop) // call.length)
         return held
 
-    def _read_each(self, call: PromptCall, prompts: list[np.ndarray], given_rows: int) -> int:
-        """The runner reads the rows apart, without their padding, up to their last tokens."""
-        copies = call.rows // given_rows
-        if not all(_all_equal(prompts[at : at + copies]) for at in range(0, call.rows, copies)):
-            copies = 1
-        own = prompts[::copies]
-        runner = Runner.for_prompts(
-            self._contents, self._state, len(own), self._library, self._chunk
-        )
-        held = [0] * len(own)
-        generations: list[Generation] = []
+    def _submit(self, engine: Engine, generations: list[Generation], copies: int) -> None:
+        self._engine, self._generations = engine, generations
+        held = dict.fromkeys(generations[::copies], 0)  # the caller's rows
 
-        def on_chunk(row: int, length: int) -> None:
-            held[row] = length
-            self._request.reused = sum(each.reused for each in generations)
-            self._report(sum(held))
+        def on_chunk(generation: Generation, length: int) -> None:
+            held[generation] = length
+            self._request.reused = sum(each.reused for each in held)
+            self._report(sum(held.values()))
 
         def on_end(generation: Generation) -> None:
             for each in generations if generation.error else ():
                 each.cancel()
 
-        for row, prompt in enumerate(own):
-            wishes: dict[str, Any] = {"on_end": on_end, "on_chunk": partial(on_chunk, row)}
-            wishes |= {"read_to": len(prompt) - 1, "wants_snapshots": True}
-            generations.append(Generation(prompt.tolist(), 0, **wishes))
-            runner.submit(generations[-1])
-        runner.drain()
         for each in generations:
-            if each.error:
-                raise each.error
-        snapshots = [each.snapshots for each in generations for _ in range(copies)]
-        ids, real = call.kwargs["input_ids"][:, :-1], call.real()[:, :-1]
-        self._contents.resume(ids, snapshots, {}, (self._state, ""), real)
-        self._source = self._source_for(call) if copies == 1 else None
-        return call.length - 1
+            each.on_chunk, each.on_end = partial(on_chunk, each) if each in held else None, on_end
+            engine.submit(each)
 
-    def _read_together(self, forward: Forward, call: PromptCall, last: int) -> int:
-        """Nothing is reused."""
-        self._report(held := 0)
-        while (stop := held + self._chunk) <= last:
-            self._read_chunk(forward, call.part(held, stop, call.rows, logits=False))
-            self._report(self._request.prompt_tokens * (held := stop) // call.length)
-        return held
+    def _drain(self, engine: Engine) -> None:
+        engine.drain()
+        _raise_any(self._generations)
 
-    def _read_chunk(self, forward: Forward, kwargs: dict[str, Any]) -> None:
-        self._call(forward, kwargs)
-        self._contents.crop(0)  # layers that record their past for drafts keep it until told
+    def _logits(self, engine: Engine) -> Any:
+        self._drain(engine)
+        logits = [each.logits for each in self._generations if each.logits is not None]
+        return CausalLMOutputWithPast(logits=torch.stack(logits)[:, None])
 
-    def _can_part(self, call: PromptCall, prompts: list[np.ndarray]) -> bool:
-        """Whether rows that were read apart can be joined into a batch again."""
-        contents = self._contents
-        plain = not (call.has_token_types or contents.traits.regime(max(map(len, prompts))))
-        streams_all = bool(contents.streamed) and not contents.needs_checkpoints
-        return plain and streams_all
+    def _leave_engine(self, fills: bool) -> None:
+        """The engine keeps what it has read, and the cache may get it too."""
+        engine, generations, call = self._engine, self._generations, self._call
+        assert engine and call
+        self._engine, self._generations = None, []
+        for each in generations:
+            each.wants_ending, each.on_chunk, each.on_end = fills, None, None
+        engine.cancel_all()
+        engine.rest()
+        if not fills:
+            return
+        _raise_any(generations)
+        first, ids = generations[0], call.kwargs["input_ids"]
+        if length := call.length - len(first.prompt) + first.ending.length:
+            answers = ids.new_tensor([each.tokens for each in generations])
+            real = torch.cat([call.real(), torch.ones_like(answers, dtype=torch.bool)], 1)
+            ids, endings = torch.cat([ids, answers], 1), [each.ending for each in generations]
+            made_by = self._engines.state, self._contents.traits.regime(len(first.prompt))
+            fill(self._contents, endings, ids[:, :length], made_by, real[:, :length])
 
-    def _source_for(self, call: PromptCall) -> ScopedLibrary | None:
-        regime = self._contents.traits.regime(self._contents.rotated_as)
-        scope = self._library.scope(self._state, regime, call.has_token_types)
-        return ScopedLibrary(self._library, scope, regime) if scope else None
-
-    def _lend(self, rows: int) -> None:
-        if self._graph and rows:
-            self._graph.lend(self._contents, self._state, rows)
-
-    def _call(self, forward: Forward, kwargs: dict[str, Any]) -> Any:
-        return self._graph.run(forward, kwargs) if self._graph else forward(**kwargs)
+    def _warn_eager(self, reason: str) -> None:
+        if self._engines.wants_graphs and self._contents.origin.model.device.type == "cuda":
+            warn_eager(reason)
 
     def _report(self, held: int) -> None:
         if self._request.on_chunk:
             self._request.on_chunk(held, self._request.prompt_tokens)
 
 
-def _all_equal(prompts: list[np.ndarray]) -> bool:
-    return all(np.array_equal(prompt, prompts[0]) for prompt in prompts[1:])
+def _raise_any(generations: list[Generation]) -> None:
+    for each in generations:
+        if each.error:
+            raise each.error
+
+
+def _copies(prompts: list[np.ndarray], repeats: int) -> int:
+    """How many times in a row each prompt comes."""
+    pairs = ((each, prompts[at - at % repeats]) for at, each in enumerate(prompts))
+    return repeats if all(np.array_equal(*pair) for pair in pairs) else 1
+
+
+def _can_hand_over(anatomy: Anatomy, prompts: list[np.ndarray], call: PromptCall) -> bool:
+    """Whether rows that were read apart can be joined into a batch again."""
+    if not anatomy.resumes:
+        return False
+    if len(prompts) == 1 and len(prompts[0]) == call.length:
+        return call.rows == 1 or anatomy.joins
+    rotates_alike = not anatomy.traits.regime(max(map(len, prompts)))
+    return anatomy.joins and rotates_alike and not (anatomy.stateful and min(map(len, prompts)) < 2)

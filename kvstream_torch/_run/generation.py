@@ -1,52 +1,56 @@
-"""One request to the runner, and what comes of it."""
+"""One request to the engine, and what comes of it."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 from torch import Tensor
 
-from .._stream.snapshot import Snapshot
+from .._hf.rows.base import Resumption
+from .logprobs import Logprobs
+from .sampling import Sampler
 
 Finish = Literal["stop", "length", "cancelled", "failed"]
 
 
 @dataclass(eq=False)
 class Generation:
-    """The callbacks run on the runner's thread, and one that raises fails this generation alone.
-    Logits are valid only during the call.
+    """The callbacks run on the engine's thread, and one that raises fails this generation alone.
 
-    - `choose(logits)` picks the next token from [vocabulary].
-    - `on_token(token, logits)` ends the answer by returning True.
+    - `on_token(token, logprobs)` ends the answer by returning True.
     - `on_end(generation)` is called exactly once.
-    - `on_scores(start, logits)` gets [n, vocabulary] for the prompt's positions from `score_from`
-      to the last but one, in order. No position's logits depend on later tokens.
+    - `on_scores(start, logprobs)` gets those of the prompt's tokens from `start` on, in order,
+      beginning with token `score_from` + 1. None depends on a later token.
     - `on_chunk(held)` is told how much of the prompt is cached, after resuming and each chunk.
+
+    With no sampler the caller chooses: it reads `logits`, and gives a token to `Engine.follow`.
     """
 
     prompt: Sequence[int]
     max_tokens: int
-    choose: Callable[[Tensor], int] | None = None
-    on_token: Callable[[int, Tensor], bool | None] | None = None
+    sampler: Sampler | None = None
+    on_token: Callable[[int, Logprobs | None], bool | None] | None = None
     on_end: Callable[["Generation"], object] | None = None
-    on_scores: Callable[[int, Tensor], object] | None = None
+    on_scores: Callable[[int, list[Logprobs]], object] | None = None
     _: KW_ONLY
+    alternatives: int | None = None  # asks for log probabilities, with so many likeliest tokens
     score_from: int = 0
     on_chunk: Callable[[int], object] | None = None
-    stops: Collection[int] = ()  # lengths at which a chunk must end
     read_to: int | None = None  # with no answer, where to stop; the rest only tells where it ends
-    wants_snapshots: bool = False
+    start: Resumption = field(default_factory=Resumption)  # a prefix that the caller has
+    wants_ending: bool = False
     tenant: str = ""  # prompts are shared only within one
 
     tokens: list[int] = field(default_factory=list, init=False)  # the answer
+    logits: Tensor | None = field(default=None, init=False)  # for the next token, if no sampler
     reused: int = field(default=0, init=False)  # prompt tokens that were not read
     finish: Finish | None = field(default=None, init=False)
     error: BaseException | None = field(default=None, init=False)
-    snapshots: dict[int, Snapshot] = field(default_factory=dict, init=False)  # at its end
+    ending: Resumption = field(default_factory=Resumption, init=False)  # if it is wanted
     cancelled: bool = field(default=False, init=False)
 
     def cancel(self) -> None:
-        """From any thread. It ends before the runner's next pass, and what it has read is kept."""
+        """From any thread. It ends before the engine's next pass, and what it has read is kept."""
         self.cancelled = True
 
     @property

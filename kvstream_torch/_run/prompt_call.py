@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._hf.traits import CACHE_KEYWORDS
+from .._hf.traits import CACHE_KEYWORDS, Traits
 
 _INPUTS = ("input_ids", "inputs_embeds")  # [batch, tokens, ...]
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # [batch, tokens]
@@ -22,7 +22,6 @@ class PromptCall:
         self.rows: int = 0 if inputs is None else inputs.shape[0]
         self.length: int = 0 if inputs is None else inputs.shape[1]
         self._device = None if inputs is None else inputs.device
-        self.has_token_types = "token_type_ids" in self._given
 
     @property
     def can_split(self) -> bool:
@@ -46,11 +45,14 @@ class PromptCall:
         """Positions of padding in the caller's `rows`, which `generate` may have repeated."""
         return int((~self.real()).sum()) * rows // self.rows if self.rows else 0
 
-    def prompts(self) -> list[np.ndarray] | None:
+    def prompts(self, traits: Traits, stateful: bool) -> list[np.ndarray] | None:
         """Each row's ids without its padding, if they alone make its prompt and no row ends in
-        padding."""
+        padding. To a sliding or recurrent layer, padding between tokens counts too."""
         given, real = self._given, self.real()
-        if "inputs_embeds" in given or not real[:, -1].all():
+        embeds_types = "token_type_ids" in given and not traits.takes_images
+        if "inputs_embeds" in given or embeds_types or not real[:, -1].all():
+            return None
+        if stateful and (real[:, :-1] & ~real[:, 1:]).any():
             return None
         counted = real.cumsum(1) - 1
         positions = given.get("position_ids", torch.arange(self.length, device=real.device))
@@ -59,18 +61,18 @@ class PromptCall:
         rows = zip(given["input_ids"].cpu(), real.cpu(), strict=True)
         return [ids[is_real].numpy().astype(np.int32) for ids, is_real in rows]
 
-    def part(self, start: int, end: int, rows: int, logits: bool = True) -> dict[str, Any]:
-        """The arguments for those tokens of the first rows, once the earlier ones are cached."""
+    def part(self, start: int, end: int, logits: bool = True) -> dict[str, Any]:
+        """The arguments for those tokens, once the earlier ones are cached."""
         part = dict(self.kwargs)
         if not logits and "logits_to_keep" in part:
             part["logits_to_keep"] = 1
         for name, value in self._given.items():
             if name in _INPUTS or name in _TOKEN_TYPES:
-                part[name] = value[:rows, start:end]
+                part[name] = value[:, start:end]
             elif name == "attention_mask":
-                part[name] = value[:rows, :end]
+                part[name] = value[:, :end]
             elif name == "position_ids":
-                part[name] = value[..., :rows, start:end]
+                part[name] = value[..., start:end]
             elif name == "cache_position":
                 part[name] = value[start:end]
         return part

@@ -4,22 +4,27 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any, Self
 
+from torch import Tensor
+
 from .._base.files import StrPath
-from .._base.options import REUSE_DEVICE, Options, parse_size
+from .._base.options import parse_size
+from .._base.ram import RamLimit
+from .._hf.altered import warn_altered
 from .._hf.cache import StreamingCache
-from .._hf.feeding import default_chunk
 from .._hf.identity import ModelState, unwrapped
 from .._hf.seams import install_driving
-from .._hf.step_graph import StepGraph
+from .._memory.cost import Job
 from .._reuse.library import Library
 from .._stream.stats import Stats
+from ..kernels.notice import say
 from .driver import Driver, GenerateRequest
 from .enabled_generate import EnabledGenerate, prompt_shape, setting, with_a_cache
-from .libraries import open_library
-from .reading import ScopedLibrary
-from .rows import CacheRow
+from .engines import Engines
+from .keeping import if_memory_allows, keep_cache
+from .opening import Size, choose_job, open_library
 
 _OTHER_OPTIONS = "this cache has other options than enable was given; use the same"
 
@@ -38,21 +43,24 @@ class ReuseStats(Stats):
 def enable(
     model: Any,
     *,
-    reuse_ram: int | str = "4g",
-    reuse_device: int | str = REUSE_DEVICE,
+    context: Size = None,
+    chunk: Size = None,
+    ram: Size = None,
+    reuse_ram: Size = None,
+    reuse_device: Size = None,
     reuse_dir: StrPath | None = None,
-    reuse_disk: int | str = "32g",
-    chunk: int | str | None = None,
+    reuse_disk: Size = None,
+    trust_hooks: bool = False,
     **options: Any,
 ) -> "Switch":
-    """Makes `model.generate`, and so `pipeline`, use a StreamingCache with these options, prefill
-    `chunk` tokens at a time, and resume from the longest prefix that has been read before.
+    """Makes `model.generate`, and so `pipeline`, stream its cache with these options, read `chunk`
+    tokens of a prompt at a time, and resume from the longest prefix that has been read before.
 
-    Finished prompts stay in RAM within `reuse_ram` bytes, of which `reuse_device` may be on a GPU,
-    and in the folder `reuse_dir` within `reuse_disk`; the least recently used go first.
-    See docs/reuse.md.
+    Sizes that are None are chosen from the memory at hand, so that `context` tokens fit. All
+    sequences stay within `ram` bytes. Finished ones may take `reuse_ram` of those, `reuse_device`
+    on a GPU, and `reuse_disk` in the folder `reuse_dir`; the least recently used go first.
+    `trust_hooks` says that the model's hooks only watch. See docs/reuse.md.
     """
-    size = None if chunk is None else parse_size("chunk", chunk)
     model = unwrapped(model)
     if not hasattr(model, "generate"):
         raise ValueError(f"{type(model).__name__} cannot generate; use AutoModelForCausalLM")
@@ -60,20 +68,34 @@ def enable(
         raise ValueError(
             "this model is already enabled; call model.generate.switch.disable() first"
         )
-    # This refuses a model or an option now, and not in a request.
-    trial = StreamingCache(model, **options).contents
-    library = open_library(trial, reuse_ram, reuse_device, reuse_dir, reuse_disk)
-    return Switch(model, trial.options, library, size)
+    StreamingCache(model, **options)  # refuses a model or an option now, and not in a request
+    sizes = {"chunk": chunk, "ram": ram, "reuse_ram": reuse_ram, "reuse_device": reuse_device}
+    job = choose_job(model, options, **sizes, rows=1, context=context)
+    contents = StreamingCache(model, **asdict(job.options)).contents
+    library = open_library(contents, job, reuse_dir, reuse_disk)
+    say(job.summary)
+    engines = partial(Engines, model, job, library, (options, sizes))
+    return Switch(model, job, library, engines, trust_hooks)
 
 
 class Switch:
     """What `enable` returns. It is also a context manager, which disables on leaving."""
 
-    def __init__(self, model: Any, options: Options, library: Library, chunk: int | None) -> None:
-        self._model, self._options, self._library, self._chunk = model, options, library, chunk
+    def __init__(
+        self,
+        model: Any,
+        job: Job,
+        library: Library,
+        new_engines: Callable[[], Engines],
+        trust_hooks: bool,
+    ) -> None:
+        self._model, self._library, self._new_engines = model, library, new_engines
+        self._trust_hooks, self._ram_limit = trust_hooks, RamLimit(job.sizes.ram)
         self._lock = threading.RLock()  # requests take turns
         self._requests: dict[int, GenerateRequest] = {}  # of the threads that are in `request`
-        self._graphs: list[StepGraph] = []  # idle. A second is made if `generate` calls itself
+        self._idle: Engines | None = new_engines()  # more are made if `generate` calls itself
+        self._idle.prepare(ModelState(model, trust_hooks))
+        self._warned = False  # that the model is altered
         self._totals = ReuseStats()
         install_driving(model)
         self._generate = model.generate = EnabledGenerate(self, model, self._run)
@@ -83,17 +105,18 @@ class Switch:
         return replace(self._totals, ram_bytes=library.ram_bytes, disk_bytes=library.disk_bytes)
 
     def clear(self) -> None:
-        """Forgets every prompt, in RAM and in `reuse_dir`. The weights will be read anew too."""
+        """Forgets every prompt, in RAM and in `reuse_dir`."""
         with self._lock:
             self._library.clear()
-            self._graphs.clear()
+            self._idle = None
 
     def disable(self) -> None:
         """Gives the model its own `generate` back, and frees the memory. The folder stays."""
         with self._lock:
             self._generate.remove()
-            self._library.release()
-            self._graphs.clear()
+            self._idle = None
+            self._library.close()
+            self._ram_limit.close()
 
     def __enter__(self) -> Self:
         return self
@@ -112,10 +135,11 @@ class Switch:
         `on_chunk(held, total)` is called after resuming and after each chunk of the prompt, and
         may raise to cancel. A given `cache` is reset, and used in place of a new one.
         """
-        if cache is not None and cache.contents.options != self._options:
+        if cache is not None and not self._library.accepts(cache.contents.options):
             raise ValueError(_OTHER_OPTIONS)
         thread = threading.get_ident()
-        outer, self._requests[thread] = self._requests.get(thread), GenerateRequest(on_chunk, cache)
+        outer = self._requests.get(thread)
+        self._requests[thread] = GenerateRequest(on_chunk, cache, is_given=cache is not None)
         try:
             yield self._requests[thread]
         finally:
@@ -131,51 +155,69 @@ class Switch:
         if ids is None or len(ids) != 1 or any(layer.padded for layer in contents.streamed):
             raise ValueError("only a cache of one unpadded sequence of known tokens can be reused")
         with self._lock:
-            state, regime = ModelState(self._model), contents.traits.regime(ids.shape[1])
-            if not contents.origin.is_at(state):
-                raise ValueError("another model or adapter filled this cache; prefill it again")
-            if scope := self._library.scope(state, regime):
-                checkpoints: Any = {} if contents.needs_checkpoints else None
-                ScopedLibrary(self._library, scope, regime).keep(
-                    CacheRow(cache), ids[0].numpy(), checkpoints
-                )
+            state = ModelState(self._model, self._trust_hooks)
+            contents.origin.check_is_at(state)
+            keep_cache(self._library, contents, state, contents.traits.regime(ids.shape[1]))
+        self._finish_writing()
 
     def _run(self, generate: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
-        model, request = self._model, self._requests.get(threading.get_ident()) or GenerateRequest()
-        kwargs = with_a_cache(model, kwargs)
-        chunk = setting(model, kwargs, "prefill_chunk_size")
-        if chunk is not None:
-            chunk, kwargs["prefill_chunk_size"] = parse_size("prefill_chunk_size", chunk), None
-        chunk = chunk or self._chunk or default_chunk(model.device)
-        with self._lock, self._graph(not setting(model, kwargs, "disable_compile")) as graph:
-            if request.cache is None:
-                request.cache = StreamingCache(model, **asdict(self._options))
-            else:
-                request.cache.reset()
-            request.prompt_tokens = request.reused = 0
-            contents = request.cache.contents
-            driver = Driver(request, self._library, graph, chunk, prompt_shape(kwargs))
-            try:
-                contents.driver = driver
-                return generate(**kwargs | {contents.traits.cache_keyword: request.cache})
-            finally:
-                contents.driver = None
-                driver.keep()
-                self._count(request)
-
-    @contextmanager
-    def _graph(self, wanted: bool) -> Iterator[StepGraph | None]:
-        graph = self._graphs.pop() if self._graphs else StepGraph(self._model)
         try:
-            yield graph if wanted else None
+            with self._lock:
+                engines, self._idle = self._idle or self._new_engines(), None
+                try:
+                    return self._answer(engines, generate, with_a_cache(self._model, kwargs))
+                finally:
+                    self._idle = engines
         finally:
-            graph.take_back()
-            self._graphs = [graph]
+            self._finish_writing()
 
-    def _count(self, request: GenerateRequest) -> None:
-        assert request.cache is not None
+    def _answer(
+        self, engines: Engines, generate: Callable[..., Any], kwargs: dict[str, Any]
+    ) -> Any:
+        model, watched = self._model, self._requests.get(threading.get_ident())
+        state, chunk = ModelState(model, self._trust_hooks), None
+        if state.altered and not self._warned:
+            self._warned = True
+            warn_altered(state.altered)
+        if (
+            not state.altered
+            and (asked := setting(model, kwargs, "prefill_chunk_size")) is not None
+        ):
+            chunk, kwargs["prefill_chunk_size"] = parse_size("prefill_chunk_size", asked), None
+        engines.begin(state, chunk, wants_graphs=not setting(model, kwargs, "disable_compile"))
+
+        request = watched or GenerateRequest()
+        if request.cache is not None and request.is_given:
+            request.cache.reset()
+        else:
+            request.cache = engines.new_cache()
+        contents, is_seen = request.cache.contents, False
+        request.prompt_tokens = request.reused = 0
+        driver = Driver(request, engines, prompt_shape(kwargs))
+        try:
+            contents.driver = driver
+            output = generate(**kwargs | {contents.traits.cache_keyword: request.cache})
+            is_seen = bool(watched) or not isinstance(output, Tensor)
+            return output
+        finally:
+            contents.driver = None
+            self._count(request, driver.finish(fills=is_seen))
+            if driver.regime is not None:
+                with if_memory_allows("this prompt is not kept"):
+                    keep_cache(self._library, contents, state, driver.regime)
+
+    def _finish_writing(self) -> None:
+        """Other threads' requests go on meanwhile."""
+        self._library.flush()
+        if self._lock.acquire(blocking=False):  # or else its holder will see to it
+            try:
+                self._library.tend()
+            finally:
+                self._lock.release()
+
+    def _count(self, request: GenerateRequest, stats: Stats) -> None:
         self._totals = ReuseStats(
-            **asdict(request.cache.stats()),
+            **asdict(stats),
             requests=self._totals.requests + 1,
             prompt_tokens=self._totals.prompt_tokens + request.prompt_tokens,
             reused_tokens=self._totals.reused_tokens + request.reused,

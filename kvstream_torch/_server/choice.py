@@ -1,15 +1,14 @@
-"""One answer to one prompt: from the runner's tokens to the pieces of a reply."""
+"""One answer to one prompt: from the engine's tokens to the pieces of a reply."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from .._run.generation import Generation
+from .._run.logprobs import Logprobs
 from .._run.sampling import Sampler
 from .._text.answer import Answer
 from .._text.decoder import Decoder, special_tokens
-from .logprobs import Scored, score
+from .logprobs import Scored
 from .orders import Order
 
 
@@ -21,7 +20,7 @@ class Delta(NamedTuple):
 
 
 class ChoiceWriter:
-    """Once it is submitted, its methods and `send` run on the runner's thread."""
+    """Once it is submitted, its methods and `send` run on the engine's thread."""
 
     def __init__(
         self, tokenizer: Any, order: Order, index: int, send: Callable[[Delta], object]
@@ -44,10 +43,11 @@ class ChoiceWriter:
         self.generation = Generation(
             prompt.tokens,
             prompt.most,
-            Sampler(order.sampling, prompt.tokens, seed, self._matcher).choose,
+            Sampler(order.sampling, prompt.tokens, seed, self._matcher),
             on_token=self._on_token,
             on_end=self._on_end,
             on_scores=self._on_scores if scored else None,
+            alternatives=self._alternatives,
             tenant=order.tenant,
         )
         self.reasoning_tokens = 0
@@ -60,20 +60,18 @@ class ChoiceWriter:
         found = self._reader.stop if self._reader else self.answer.stop
         return found if found in self._order.request.stops else None
 
-    def _on_scores(self, start: int, logits: Tensor) -> None:
-        """Row i of `logits` predicts the prompt's token start + i + 1."""
-        span = slice(start + 1, start + 1 + len(logits))
-        scores = score(logits, self._prompt.tokens[span], self._alternatives or 0)
-        offsets = self._prompt.offsets[span]
-        self._scores += [s._replace(offset=at) for s, at in zip(scores, offsets, strict=True)]
+    def _on_scores(self, start: int, logprobs: list[Logprobs]) -> None:
+        tokens, offsets = self._prompt.tokens, self._prompt.offsets
+        self._scores += [
+            Scored.of(tokens[i], each, offsets[i]) for i, each in enumerate(logprobs, start)
+        ]
 
-    def _on_token(self, token: int, logits: Tensor) -> bool:
+    def _on_token(self, token: int, logprobs: Logprobs | None) -> bool:
         self._echo()
         reader, matcher = self._reader, self._matcher
         # A completion lists its end token, as evaluation harnesses drop the last entry unseen.
-        if self._alternatives is not None and not (reader and token in self._order.ends.tokens):
-            (scored,) = score(logits[None], [token], self._alternatives)
-            self._scores.append(scored._replace(offset=self._offset))
+        if logprobs and not (reader and token in self._order.ends.tokens):
+            self._scores.append(Scored.of(token, logprobs, self._offset))
             self._offset += 0 if token in self._special else len(self._decoder.step(token))
         ended = self.answer.add(token)
         self.reasoning_tokens += bool(reader and reader.reasoning)

@@ -119,20 +119,15 @@ class Matcher:
         """Whether nothing may follow."""
         return self._matcher.is_stopped()
 
-    def allowed(self) -> Tensor:
-        mask = bytearray(self._matcher.compute_logit_bias())
-        self._check()
-        return torch.frombuffer(mask, dtype=torch.uint8).bool()
-
     def ahead(self, draft: Sequence[int]) -> list[Tensor]:
         """bool [vocabulary]: the tokens that may come next, and then those that may follow each
         leading token of `draft` that is permitted. The matcher stays where it is."""
-        masks = [self.allowed()]
+        masks = [self._allowed()]
         for token in draft:
             if token >= len(masks[-1]) or not masks[-1][token] or self.finished:
                 break
             self.accept(token)
-            masks.append(self.allowed())
+            masks.append(self._allowed())
         self._matcher.rollback(len(masks) - 1)
         self._check()
         return masks
@@ -140,6 +135,11 @@ class Matcher:
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._check()
+
+    def _allowed(self) -> Tensor:
+        mask = bytearray(self._matcher.compute_logit_bias())
+        self._check()
+        return torch.frombuffer(mask, dtype=torch.uint8).bool()
 
     def _check(self) -> None:
         if self._matcher.is_error():

@@ -1,11 +1,11 @@
-"""Log probabilities: taking them from logits, and OpenAI's two forms of them."""
+"""Log probabilities: OpenAI's two forms of them."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from llguidance import LLTokenizer
-from torch import Tensor
+
+from .._run.logprobs import Logprobs
 
 _IMPOSSIBLE = -9999.0  # OpenAI's figure; JSON has no infinity
 
@@ -16,16 +16,10 @@ class Scored(NamedTuple):
     likeliest: Sequence[tuple[int, float]] = ()
     offset: int = 0  # of its text, in characters from the prompt's start
 
-
-def score(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[Scored]:
-    """`logits` is [tokens, vocabulary], before any penalty, temperature or constraint."""
-    logprobs = logits.float().log_softmax(1).clamp_(min=_IMPOSSIBLE)
-    own = logprobs[range(len(tokens)), list(tokens)].tolist()
-    if any(map(math.isnan, own)):
-        raise FloatingPointError("the model's logits are not finite; try another dtype")
-    best = logprobs.topk(min(alternatives, logprobs.shape[1]))
-    rows = zip(tokens, own, best.indices.tolist(), best.values.tolist(), strict=True)
-    return [Scored(t, p, list(zip(ids, values, strict=True))) for t, p, ids, values in rows]
+    @classmethod
+    def of(cls, token: int, logprobs: Logprobs, offset: int) -> "Scored":
+        likeliest = [(other, max(value, _IMPOSSIBLE)) for other, value in logprobs.likeliest]
+        return cls(token, max(logprobs.own, _IMPOSSIBLE), likeliest, offset)
 
 
 def for_chat(scores: Sequence[Scored], vocabulary: LLTokenizer) -> dict[str, Any]:

@@ -16,17 +16,15 @@ import warnings
 from collections import defaultdict
 from pathlib import Path
 
-import pytest
 import torch
 import transformers
+from torch.nn.utils.rnn import pad_sequence
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from kvstream_torch import StreamingCache
+from kvstream_torch import StreamingCache, enable
 from kvstream_torch._hf.feeding import cache_keyword, feed
-from kvstream_torch._run.runner import Runner
 from tests.programs.shrinking import DEPTH, outline, tiny_model
-from tests.run.replaying import Graphs
-from tests.run.running import Scripted, run
+from tests.run.running import Scripted, engine_for, run
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 EXACT = {"format": "fp16", "budget": None}
@@ -34,6 +32,8 @@ TOLERANCE = 0.02  # of the logits' standard deviation; fp16 pages alone cost abo
 PROMPT, PADDING, SEEDS = 330, 11, 3
 EVERY, SOME = "Every layer is streamed", "Full-attention layers are streamed"
 NONE, UNTRIED = "No layer can be streamed", "Not tried: it does not run tiny with its own cache"
+TURNS = ", and requests take turns"
+STREAMED = (EVERY, EVERY + TURNS, SOME, SOME + TURNS)
 REFUSED, FAILED = "Refused: ", "FAILED: "
 
 
@@ -59,24 +59,50 @@ def after_a_rejected_draft(model, cache, seed):
     return feed(model, cache, ids[:, 80:84], keep=4)
 
 
-def questions(model, cache, seed):
-    """Three on one document. Where `cache` is ours the runner answers, with imitated graphs."""
+def document_and_questions(seed):
     random = torch.Generator().manual_seed(seed)
     document, *own = (
         torch.randint(3, 100, (n,), generator=random).tolist() for n in (40, 9, 1, 21)
     )
-    generations = [Scripted(document + question) for question in own]
-    if isinstance(cache, StreamingCache):
-        with pytest.MonkeyPatch.context() as patch:
-            Graphs(patch)
-            run(Runner.open(model, rows=2, context=100, chunk=32, **EXACT), *generations)
-        return torch.cat([each.answered() for each in generations])
-    script = {"prefix_allowed_tokens_fn": lambda row, held: [6 + len(held) - len(ids[0])]}
-    rows = []
-    for each in generations:
-        ids = torch.tensor([each.prompt])
-        rows += generate(model, own_cache(model), ids, each.max_tokens, **script).logits
-    return torch.cat(rows)
+    return document, [document + question for question in own]
+
+
+def alone(model, prompt, answer):
+    """The logits of one request, with transformers' own cache."""
+    script = {"prefix_allowed_tokens_fn": lambda row, held: [answer[len(held) - len(prompt)]]}
+    ids = torch.tensor([prompt])
+    return torch.cat(generate(model, own_cache(model), ids, len(answer), **script).logits)
+
+
+def questions(model, cache, seed):
+    """Three on one document, whose answers copy from it. Where `cache` is ours the engine answers:
+    its rows share the document and their passes, check drafts, and on a GPU replay graphs."""
+    document, prompts = document_and_questions(seed)
+    answers = [[*document[:9], 5, 6], [7] * 3, document[20:27]]
+    if not isinstance(cache, StreamingCache):
+        return torch.cat([alone(model, *pair) for pair in zip(prompts, answers, strict=True)])
+    engine = engine_for(model, rows=2, context=100, chunk=32, **EXACT)
+    generations = run(engine, *map(Scripted, prompts, answers))
+    logits = torch.cat([each.answered() for each in generations])
+    counters, anatomy = engine.counters(), engine.anatomy
+    assert counters.reused_tokens >= 40 * anatomy.resumes, "the document is read again"
+    assert counters.accepted_tokens or anatomy.why_no_drafts, "no draft is taken"
+    return logits
+
+
+def batch(model, cache, seed):
+    """The same questions as a padded batch under `enable`, after one of them alone."""
+    prompts, answer = document_and_questions(seed)[1], [5, 6, 7]
+    if not isinstance(cache, StreamingCache):
+        return torch.cat([alone(model, prompt, answer) for prompt in prompts])
+    ids = pad_sequence(list(map(torch.tensor, prompts)), batch_first=True, padding_side="left")
+    resumes = cache.contents.can_resume
+    script = {"prefix_allowed_tokens_fn": lambda row, held: [answer[len(held) - ids.shape[1]]]}
+    with enable(model, chunk=32, **EXACT) as switch:
+        generate(model, None, ids[2:], 1, **script)
+        logits = generate(model, None, ids, 3, **script).logits
+        assert switch.stats().reused_tokens >= 80 * resumes, "its rows do not resume"
+    return torch.stack(logits, 1).flatten(0, 1)
 
 
 def generate(model, cache, ids, tokens, **options):
@@ -148,7 +174,10 @@ def try_model(model_type, attention):
     if model is None:
         return UNTRIED
     compare("a chat", chat, model, expected)
-    compare("the runner", questions, model, questions(model, None, 0))
+    compare("the engine", questions, model, questions(model, None, 0))
+    turns = TURNS if engine_for(model, context=100).why_turns else ""
+    if not turns:
+        compare("enable", batch, model, batch(model, None, 0))
     cache = StreamingCache(model)
     if not cache.streams:
         return NONE
@@ -159,7 +188,7 @@ def try_model(model_type, attention):
         expected = None  # transformers cannot take back this model's recurrent state
     if expected is not None:
         compare("a rollback", after_a_rejected_draft, model, expected)
-    return EVERY if len(cache.streams) == len(cache.layers) else SOME
+    return (EVERY if len(cache.streams) == len(cache.layers) else SOME) + turns
 
 
 def verdict(model_type, attention=None):
@@ -178,11 +207,11 @@ def table(verdicts):
     for model_type, result in verdicts.items():
         groups[result].append(f"`{model_type}`")
     refusals = sorted(
-        groups.keys() - {EVERY, SOME, NONE, UNTRIED}, key=lambda r: (-len(groups[r]), r)
+        groups.keys() - {*STREAMED, NONE, UNTRIED}, key=lambda r: (-len(groups[r]), r)
     )
     rows = [
         f"| {result} | {len(groups[result])} | {', '.join(groups[result])} |"
-        for result in (EVERY, SOME, NONE, *refusals, UNTRIED)
+        for result in (*STREAMED, NONE, *refusals, UNTRIED)
         if groups[result]
     ]
     header = f"| With transformers {transformers.__version__} | Count | Model types |"

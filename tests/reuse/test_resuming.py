@@ -6,7 +6,7 @@ import torch
 from kvstream_torch import StreamingCache, enable
 from kvstream_torch._hf.feeding import feed
 from kvstream_torch._reuse import prefix
-from kvstream_torch._run import reading
+from kvstream_torch._run import progress
 from tests.hf.models import build, gemma3, prompt, qwen_vl
 from tests.reuse.asking import EXACT, ask, counting, joined, reused, settings
 
@@ -15,7 +15,7 @@ STATEFUL = ["gemma3_text", "gemma4_text", "qwen3_5_text", "lfm2", "qwen4_text"]
 
 @pytest.fixture
 def close_checkpoints(monkeypatch):
-    for module in (prefix, reading):
+    for module in (prefix, progress):
         monkeypatch.setattr(module, "CHECKPOINT_TOKENS", 64)
 
 
@@ -81,7 +81,7 @@ def test_thinning_keeps_checkpoints_close_and_few():
     assert kept[-1] == 20_000
 
 
-def test_adapters_and_edited_weights_are_told_apart(monkeypatch):
+def test_adapters_and_edited_weights_are_told_apart():
     peft = pytest.importorskip("peft")
     config = {"target_modules": ["k_proj", "v_proj"], "init_lora_weights": False}
     model, ids = peft.get_peft_model(build("llama"), peft.LoraConfig(**config), "one"), prompt(90)
@@ -95,9 +95,7 @@ def test_adapters_and_edited_weights_are_told_apart(monkeypatch):
         with model.disable_adapter():
             assert reused(inner, ids) == 0
         model.set_adapter("one")
-        with monkeypatch.context() as patch:
-            patch.setattr("kvstream_torch._hf.identity.digest", None)  # no pass over the weights
-            assert reused(inner, ids) == 89
+        assert reused(inner, ids) == 89
         with switch.request() as chosen_by_row:
             model.generate(ids, adapter_names=["two"], **settings(ids))
         assert chosen_by_row.reused == 0
@@ -180,7 +178,7 @@ def test_an_interrupt_between_layers_keeps_what_is_whole(family):
         if sum(widths) > 100:
             raise KeyboardInterrupt
 
-    with enable(model, chunk=96, **EXACT):
+    with enable(model, chunk=96, trust_hooks=True, **EXACT):
         hook = model.model.layers[1].register_forward_pre_hook(interrupt)
         with hook, counting(model) as widths, pytest.raises(KeyboardInterrupt):
             model.generate(ids, **settings(ids))

@@ -38,7 +38,7 @@ def test_the_pool_changes_no_bit_of_a_resumed_answer():
 
 def test_a_padded_batch_is_read_in_chunks():
     model, ids = build("gemma3_text"), prompt(150, batch=3)
-    ids[0, :70] = 0
+    ids[0, 20:70] = 0  # between tokens, where a sliding layer counts it
     with enable(model, chunk=64, **EXACT) as switch:
         assert reused(model, ids) == 0
         assert switch.stats().host_bytes

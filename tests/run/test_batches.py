@@ -5,8 +5,11 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from kvstream_torch import enable
+from tests.helpers import relative_error
 from tests.hf.models import build, prompt
 from tests.reuse.asking import EXACT, ask, counting, joined, reused, settings
+
+HYBRIDS = ["gemma3_text", "qwen3_5_text"]
 
 
 def padded(*rows):
@@ -29,22 +32,40 @@ def test_each_row_resumes_from_its_own_prefix(family):
         assert reused(model, joined(turn, prompt(4))) == 92
 
 
-def test_what_the_rows_share_is_read_once():
-    model, document = build("llama"), prompt(300)
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_each_row_of_a_hybrid_resumes_and_the_returned_cache_goes_on(family):
+    model, first, second = build(family), prompt(100), joined(prompt(1), prompt(10))[:, 1:]
+    with enable(model, chunk=64, **EXACT) as switch:
+        turns = [joined(ask(model, each)[0], prompt(7)) for each in (first, second)]
+        with switch.request() as request:
+            ids = ask(model, padded(*turns, torch.full((1, 5), 60)))[0]
+        assert request.reused == 102 + 12
+    ours = model.generate(ids, **settings(ids, past_key_values=request.cache))
+    theirs = model.generate(ids, **settings(ids))
+    assert relative_error(torch.stack(ours.logits), torch.stack(theirs.logits)) < 5e-3
+
+
+@pytest.mark.parametrize("family", ["llama", *HYBRIDS])
+def test_what_the_rows_share_is_read_once(family):
+    model, document = build(family), prompt(300)
     questions = [torch.full((1, length), length) for length in (5, 9, 12)]
     ids = padded(*(torch.cat([document, question], 1) for question in questions))
     with enable(model, chunk=128, **EXACT) as switch:
         with counting(model) as widths:
             model.generate(ids, **settings(ids, new=1))
-        assert sum(widths) <= 300 + 26 + 3  # the last three are a trial pass
+        assert sum(widths) <= 300 + 26
         assert switch.stats().reused_tokens == 2 * 300
         ask(model, ids)
 
 
 @pytest.mark.parametrize("options", [{"num_beams": 2}, {"num_return_sequences": 2}])
-def test_beams_and_samples_of_a_padded_batch(options):
-    model, ids = build("llama"), padded(prompt(80), prompt(30))
-    options |= {"do_sample": "num_beams" not in options, "attention_mask": (ids != 0).long()}
+@pytest.mark.parametrize("family", ["llama", *HYBRIDS])
+def test_beams_and_samples_of_a_padded_batch(family, options):
+    model, ids = build(family), padded(prompt(80), prompt(30))
+    options = options | {
+        "do_sample": "num_beams" not in options,
+        "attention_mask": (ids != 0).long(),
+    }
 
     def answer():
         torch.manual_seed(0)
@@ -53,7 +74,8 @@ def test_beams_and_samples_of_a_padded_batch(options):
     expected = answer()
     with enable(model, **EXACT) as switch:
         assert torch.equal(answer(), expected) and torch.equal(answer(), expected)
-        assert (switch.stats().prompt_tokens, switch.stats().reused_tokens) == (220, 108)
+        assert switch.stats().prompt_tokens == 220
+        assert 108 - 32 * (family != "llama") <= switch.stats().reused_tokens <= 108
 
 
 def test_a_row_of_one_token_does_not_stop_the_others_resuming():

@@ -10,6 +10,11 @@ from tests.hf.models import build
 PROMPT = [5, 9, 5, 9, 3]
 
 
+def drawn_by(sampler, logits):
+    sampler.accept(token := int(sampler.choose(logits[None])))
+    return token
+
+
 @pytest.fixture(scope="module")
 def model():
     return build("llama", vocab_size=40, initializer_range=0.1)
@@ -40,13 +45,13 @@ def test_it_draws_what_transformers_draws(model, config):
         **config,
     )
     sampler = Sampler(Sampling.of(GenerationConfig(**config), temperature=None), PROMPT, seed=3)
-    drawn = [sampler.choose(logits[0]) for logits in own.logits]
+    drawn = [drawn_by(sampler, logits[0]) for logits in own.logits]
     assert drawn == own.sequences[0, len(PROMPT) :].tolist()
 
 
 def test_each_sequence_has_its_own_generator():
     flat, samplers = torch.zeros(1000), [Sampler(Sampling(), [], s) for s in (1, 1, None, None)]
-    draws = [[sampler.choose(flat) for sampler in samplers] for _ in range(8)]
+    draws = [[drawn_by(sampler, flat) for sampler in samplers] for _ in range(8)]
     first, again, *unseeded = zip(*draws, strict=True)
     assert first == again and len({first, *unseeded}) == 3 and not flat.any()
 
@@ -55,4 +60,4 @@ def test_each_sequence_has_its_own_generator():
 @pytest.mark.parametrize("logits", [[0, math.nan], [-math.inf] * 2, [0, math.inf]], ids=str)
 def test_logits_that_are_not_finite_are_an_error(settings, logits):
     with pytest.raises(FloatingPointError):
-        Sampler(Sampling(**settings), []).choose(torch.tensor(logits))
+        drawn_by(Sampler(Sampling(**settings), []), torch.tensor(logits))

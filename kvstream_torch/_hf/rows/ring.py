@@ -114,6 +114,10 @@ class RingMask:
 
     visible: Tensor  # bool [rows, 1, width, size]
 
+    def __getitem__(self, index: Any) -> "RingMask":
+        """Gemma 4 picks the queries that its later layers need."""
+        return RingMask(self.visible[index])
+
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **kwargs: Any) -> Any:
         """In place of the model's attention function. Flash attention would ignore the mask, and
         the others would copy the ring for each query head."""
