@@ -23,7 +23,8 @@ _BY_POSITION = ("attention_mask", "position_ids")
 
 def begin(contents: Contents, model: Any) -> None:
     """Runs before `generate` reads the cache's length, or works out positions."""
-    contents.checked_length()
+    if contents.checked_length():
+        contents.origin.note_generation()
     if contents.traits.has_offsets and (holder := offset_holder(model)) is not None:
         holder.rope_deltas = contents.history.offset
 

@@ -7,8 +7,6 @@ from typing import Any
 from .._base.options import Affects, Options
 from .archive import Archive, ParseError
 
-UNRECORDED = {"prefill": "dense", "threshold": 0}  # by version 1
-
 
 def describe_options(options: Options) -> dict[str, Any]:
     return options.affecting(~Affects.KERNELS)

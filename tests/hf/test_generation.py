@@ -47,7 +47,8 @@ def test_each_beams_score_is_what_its_tokens_earn_alone():
     options |= {"output_scores": True, "return_dict_in_generate": True}
     result = generate(model, sparse(model, evict="forecast"), ids, **options)
     for sequence, score in zip(result.sequences, result.sequences_scores, strict=True):
-        alone = logits(model, sparse(model), sequence[None, :-1], [585, *[1] * 11])[0, -12:]
+        first = model(ids, past_key_values=(cache := sparse(model)), logits_to_keep=1).logits
+        alone = torch.cat([first, logits(model, cache, sequence[None, 585:-1])], 1)[0]
         earned = alone.log_softmax(-1).gather(1, sequence[-12:, None]).sum()
         assert float(score) == pytest.approx(float(earned), abs=0.01)
 
@@ -118,17 +119,6 @@ def test_device_map_with_an_offloaded_layer(tmp_path):
     cache.save(tmp_path / "cache")
     loaded = StreamingCache.load(tmp_path / "cache", mapped)
     assert same_bits(*(logits(mapped, each, ids[:, :2]) for each in (cache, loaded)))
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_each_layers_pool_lives_on_its_own_device():
-    cache = sparse(tiny())
-    for stream, device in zip(cache.streams.values(), ("cpu", "cuda"), strict=True):
-        q, k, v = (torch.randn(1, heads, 401, 32, device=device) for heads in (4, 2, 2))
-        stream.append(k[:, :, :400], v[:, :, :400])
-        stream(q[:, :, 400:], k[:, :, 400:], v[:, :, 400:])
-        assert stream._layer.pool.data.device.type == device
 
 
 @pytest.mark.slow

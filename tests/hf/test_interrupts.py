@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from kvstream_torch import StreamingCache, _hf
-from tests.helpers import SPARSE, relative_error, same_bits
-from tests.hf.models import EXACT, logits, prompt, tiny
+from tests.helpers import SPARSE, same_bits
+from tests.hf.models import logits, prompt, tiny
 
 ADAPTER = str(Path(_hf.__file__).parent)
 
@@ -31,15 +32,49 @@ def test_an_interrupted_pass_is_undone(family):
     interrupt(model.lm_head, prompt(30, batch=2))
     for cache in (clean, broken):
         logits(model, cache, ids[:, :400], 400)
-    for module, tokens in itertools.product((*model.model.layers, model.lm_head), (1, 3)):
+        logits(model, cache, ids[:, 400:401])  # after one step, recurrent states are not copied
+    for module, tokens in itertools.product((*model.model.layers, model.lm_head), (1, 3, 20)):
         interrupt(module, prompt(tokens))
-    assert same_bits(*(logits(model, cache, ids[:, 400:]) for cache in (clean, broken)))
+    interrupt(model.lm_head, prompt(300))
+    assert torch.equal(broken.tokens, ids[:, :401])
+    assert same_bits(*(logits(model, cache, ids[:, 401:]) for cache in (clean, broken)))
 
-    logits(model, broken := StreamingCache(model, **EXACT), ids[:, :400], 400)
-    interrupt(model.model.layers[-1], prompt(200))  # the window is then refilled from pages
-    assert torch.equal(broken.tokens, ids[:, :400])
-    expected = model(ids, use_cache=False).logits[:, 400:]
-    assert relative_error(logits(model, broken, ids[:, 400:]), expected) < 0.004
+
+class Copies(TorchFunctionMode):
+    """Counts the clones of tensors of one shape."""
+
+    def __init__(self, shape):
+        super().__init__()
+        self.shape, self.count = shape, 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += function.__name__ == "clone" and args[0].shape == self.shape
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_step_copies_a_recurrent_state_only_if_the_model_overwrites_it(in_place, monkeypatch):
+    model, ids = tiny("qwen3_5_text"), prompt(33)
+    clean, cache = (StreamingCache(model) for _ in range(2))
+    layer = next(layer for layer in cache.layers if hasattr(layer, "recurrent_states"))
+
+    def overwrite(state, index, *args, **kwargs):  # as Mamba's kernels may
+        states = cache.layers[index].recurrent_states
+        return states[0].copy_(state)
+
+    for each in (clean, cache):
+        logits(model, each, ids[:, :30], 30)
+    if in_place:
+        monkeypatch.setattr(cache, "update_recurrent_state", overwrite)
+    for each in (clean, cache):
+        logits(model, each, ids[:, 30:31])
+    state = layer.recurrent_states[0]
+    with Copies(state.shape) as copies:
+        logits(model, cache, ids[:, 31:32])
+    assert bool(copies.count) == in_place and layer.recurrent_states[0] is state
+    with model.lm_head.register_forward_pre_hook(fail), pytest.raises(KeyboardInterrupt):
+        logits(model, cache, prompt(1))
+    assert same_bits(logits(model, cache, ids[:, 32:]), logits(model, clean, ids[:, 31:])[:, 1:])
 
 
 def strike(operation, cache, line, error):

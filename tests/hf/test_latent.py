@@ -127,7 +127,7 @@ def test_plan_traces_and_a_stream_s_own_file_know_the_latent(tmp_path):
         logits(model, cache, tokens, [1023, 1])
     page_bytes = json.loads((tmp_path / "trace.json").read_text())["bytes_per_page"]
     assert page_bytes == 16 * (576 + 2 * 9)
-    planned, stats = plan(model, 1024, **SPARSE).cache, cache.stats()
+    planned, stats = plan(model, 1024, parallel=1, **SPARSE).cache, cache.stats()
     assert (planned.host_bytes, planned.device_bytes) == (stats.host_bytes, stats.device_bytes)
     cache.streams[0].save(tmp_path / "stream")
     assert same_bits(KVStream.load(tmp_path / "stream")._read()[0], cache.streams[0]._read()[0])

@@ -1,4 +1,4 @@
-"""What would go wrong in silence: a change inside transformers, or a loss that looks ahead."""
+"""What would go wrong in silence: a change inside transformers."""
 
 import sys
 import warnings
@@ -36,19 +36,3 @@ def test_mamba_1_is_known_without_the_name_of_its_scan(monkeypatch):
     monkeypatch.setattr(model.config, "model_type", "a_new_name")
     with pytest.warns(UserWarning, match="mamba_selective_scan"):
         assert "Mamba-1" in Traits.of(model).why_not_in_chunks
-
-
-@pytest.mark.parametrize(
-    ("tokens", "options", "warns"),
-    [
-        (400, {}, True),
-        (256, {}, False),
-        (400, {"prefill": "stepwise"}, False),
-        (400, {"prefill": "dense"}, False),
-        (400, {"budget": None}, False),
-    ],
-)
-def test_labels_past_the_budget_warn_of_looking_ahead(tokens, options, warns, recwarn):
-    model, ids = tiny(), prompt(tokens)
-    model(ids, labels=ids, past_key_values=StreamingCache(model, **{"budget": 256} | options))
-    assert any('prefill="stepwise"' in str(said.message) for said in recwarn) == warns

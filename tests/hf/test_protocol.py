@@ -141,3 +141,20 @@ def test_an_image_whose_tokens_see_each_other():
     assert relative_error(*both(model, answer)) < CLOSE
     ours, theirs = both(model, lambda cache: generated_logits(model, cache, ids, **image))
     assert relative_error(ours, theirs) < CLOSE
+
+
+def test_streams_show_one_cache_and_may_still_change_one_by_one():
+    model, ids = tiny(), prompt(402, batch=2)
+    ids[0, :7] = 0
+    whole, apart = (StreamingCache(model, budget=256, resident=256) for _ in range(2))
+    for cache in (whole, apart):
+        model(ids[:, :400], attention_mask=ids[:, :400] != 0, past_key_values=cache)
+    whole.crop(-3)
+    whole.reorder_cache(torch.tensor([1, 0]))
+    for stream in apart.streams.values():
+        stream.truncate(397)
+        stream.reorder([1, 0])
+    assert [len(cache.contents.rows) for cache in (whole, apart)] == [1, 2]
+    step = {"input_ids": ids[:, 400:], "attention_mask": ids.flip(0)[:, :399] != 0}
+    assert same_bits(*(model(**step, past_key_values=cache).logits for cache in (whole, apart)))
+    assert len(apart.contents.rows) == 1 and apart.stats() == whole.stats()

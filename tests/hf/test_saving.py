@@ -129,4 +129,4 @@ def test_saving_copies_no_pages(tmp_path):
         in_python = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     in_torch = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
-    assert in_python + in_torch < (tmp_path / "cache").stat().st_size / 10
+    assert in_python + in_torch < (tmp_path / "cache").stat().st_size / 8

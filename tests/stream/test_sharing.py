@@ -9,6 +9,7 @@ from kvstream_torch import KVStream
 from kvstream_torch._base import ram
 from kvstream_torch._stream import arena
 from tests.helpers import SPARSE, decode, filled, part, random_qkv, relative_error, same_bits
+from tests.stream.packing import next_tokens, packed_cache, run_pass
 
 
 def test_reading_gives_every_position_with_zeros_at_padding():
@@ -138,3 +139,33 @@ def test_pools_that_ram_cannot_hold_are_refused(monkeypatch):
         stream.reorder([0] * 64)
     assert stream._batch == 1
     stream._check()
+
+
+def test_trimming_returns_the_free_groups_of_a_chunk_that_is_still_in_use():
+    cache, qkv = packed_cache(1, heads=8, dim=128), random_qkv(1, heads=8, members=1, dim=128)
+    stream = KVStream(8, 128)
+    stream.append(*torch.randn(2, 1, 8, 4176, 128))  # one chunk of 64 groups, 8 MiB
+    row = cache.admit(0, {0: stream._snapshots()[0].cut(400)})
+    expected = run_pass(cache, {row: qkv})[row]
+    cache.truncate(row, 400)
+    del stream
+    before = ram.process_bytes("RssAnon")
+    cache.trim()
+    assert before - ram.process_bytes("RssAnon") > 6 * 2**20
+    assert same_bits(run_pass(cache, {row: qkv})[row], expected)
+
+
+def test_a_group_that_a_snapshot_holds_is_not_sealed_again():
+    qkv, cache = random_qkv(410), packed_cache(2, **SPARSE)
+    row = cache.admit(0)
+    for count in (398, 4):  # a group is sealed at 400
+        run_pass(cache, {row: next_tokens(cache, row, qkv, count)})
+    kept = cache.snapshot(row)
+    pages = kept[0].groups[-1].pages.clone()
+    cache.truncate(row, 60)
+    run_pass(cache, {row: part(random_qkv(410), 60)})
+    row = cache.admit(0, kept)
+    cache.truncate(row, 398)
+    assert cache.layers[0].store.groups[row] == kept[0].groups[:-1]
+    assert kept[0].groups[-1].pages.equal(pages)
+    cache.check()
