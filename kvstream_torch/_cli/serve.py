@@ -1,29 +1,28 @@
 """kvstream serve"""
 
 import argparse
-import math
 import os
 import socket
-from dataclasses import asdict
+from contextlib import closing
 from importlib.metadata import version
 from importlib.util import find_spec
 from ipaddress import ip_address
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
 from .._base.options import Options
+from .._base.tenants import tenant_of
 from . import serve_vllm
 from .flags.common import cache_options
 from .flags.engine import uses_vllm
-from .flags.running import api_keys, reuse_options
-from .output import gib, note, print_json
+from .flags.running import api_keys, given_sizes, reuse_options
+from .output import note, print_json
 
 if TYPE_CHECKING:
+    from .._run.opening import Opened
     from .models import Checkpoint
 
-_SHORTEST_CONTEXT = 1024  # a machine that cannot hold this much is refused
-_ROWS = 8
 _MODULES = ("fastapi", "llguidance", "prometheus_client", "uvicorn")
 _TRANSFORMERS = "5.27"  # for its response parser
 
@@ -32,44 +31,57 @@ def run(args: argparse.Namespace) -> None:
     if uses_vllm(args):
         serve_vllm.run(args)
     _check_installed()
-    options, reuse = Options.parse(**cache_options(args)), reuse_options(args)
-    keys = api_keys(args)
+    options, keys = Options.parse(**cache_options(args)), api_keys(args)
+    reuse_options(args)
     with _bind(args.host, args.port) as listener:  # first, since the port may be taken
-        from .._run.linears import speed_up_linears
-        from .._run.runner import Runner
         from .._server.app import Server
         from .._server.guard import Access
         from .._server.orders import Orders
         from .._server.worker import Worker
         from .models import Checkpoint
-        from .resuming import check_reuse_dir
 
         checkpoint = Checkpoint(args.model, args.device, args.dtype)
-        tokenizer, context = checkpoint.tokenizer(), _context(checkpoint, options, args)
-        rows = _rows(checkpoint, options, context, args)
+        tokenizer = checkpoint.tokenizer()
         host, port = listener.getsockname()[:2]
         access = Access(keys, args.allow_origin, loopback=ip_address(host).is_loopback)
         if not access.loopback and not keys:
             note("note: whoever can reach this port can use the model; set --api-key")
-        check_reuse_dir(args.reuse_dir)
-        spare_ram = _spare_ram(checkpoint, options, context, rows, args)
-        model = checkpoint.load()
-        checkpoint.warm_up(options, context)
-        speed_up_linears(model, spare_ram)
-        sizes = {"rows": rows, "context": context, "chunk": args.prefill_chunk}
-        runner = Runner.open(model, **sizes, **reuse, **asdict(options))
-        runner.warm_up()
-        if runner.why_turns and rows > 1:
-            note(f"note: requests take turns, and share no pass: {runner.why_turns}")
-        worker = Worker(runner, tokenizer, rows, args.max_queue, note)
-        names = list(dict.fromkeys([*args.alias, args.model]))
-        server = Server(worker, Orders(model, tokenizer, args.model, context), names, access)
-        url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-        listener.listen(server.config.backlog)
-        note(f"serving {args.model} at {url}, with a context of {context:,} tokens")
-        if args.json:
-            print_json({"url": url, "model": args.model, "context": context, "parallel": rows})
-        server.run([listener])
+        with closing(_open(checkpoint, options, args)) as opened:
+            engine, context, rows = opened.engine, opened.job.sizes.context, opened.job.sizes.rows
+            if len(keys) == 1:  # its clients are those who filled a folder that has no tenants
+                engine.library.heir = tenant_of(keys[0])
+            worker = Worker(engine, tokenizer, rows, args.max_queue, note)
+            orders = Orders(engine.anatomy.model, tokenizer, args.model, context)
+            server = Server(worker, orders, list(dict.fromkeys([*args.alias, args.model])), access)
+            url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+            listener.listen(server.config.backlog)
+            note(f"serving {args.model} at {url}, with a context of {context:,} tokens")
+            if args.json:
+                print_json({"url": url, "model": args.model, "context": context, "parallel": rows})
+            server.run([listener])
+
+
+def _open(checkpoint: "Checkpoint", options: Options, args: argparse.Namespace) -> "Opened":
+    """All that can be refused is refused before the weights load."""
+    from .._run.linears import speed_up_linears
+    from .._run.opening import open_engine
+    from .resuming import check_reuse_dir
+
+    if args.context:
+        checkpoint.allow(args.context)
+    job = checkpoint.choose(options, **given_sizes(args))
+    check_reuse_dir(args.reuse_dir)
+    model = checkpoint.load()
+    checkpoint.warm_up(job.options, job.sizes.context)
+    speed_up_linears(model, job.cost.weight_copy)
+    folder = {"reuse_dir": args.reuse_dir, "reuse_disk": args.reuse_disk}
+    opened = open_engine(model, job, **folder, warm_up=True, drafts=args.drafts)
+    note(opened.job.summary)
+    if (reason := opened.engine.why_turns) and opened.job.sizes.rows > 1:
+        note(f"note: requests take turns, and share no pass: {reason}")
+    if (reason := opened.engine.anatomy.why_no_drafts) and args.drafts:
+        note(f"note: no tokens are drafted: {reason}")
+    return opened
 
 
 def _check_installed() -> None:
@@ -99,42 +111,3 @@ def _bind(host: str, port: int) -> socket.socket:
         raise ValueError(
             f"cannot listen on {host} port {port}: {cause}; choose another --host or --port"
         ) from None
-
-
-def _context(checkpoint: "Checkpoint", options: Options, args: argparse.Namespace) -> int:
-    """The most tokens that a request may come to, which is known to fit in memory."""
-    if args.context:
-        checkpoint.allow(args.context)
-    least = args.context or min(_SHORTEST_CONTEXT, checkpoint.context)
-    job: dict[str, Any] = {"chunk": args.prefill_chunk, "reuse": reuse_options(args)}
-    longest = checkpoint.check_fits(options, least, rows=args.parallel or 1, **job).longest_context
-    context: int = args.context or min(longest, checkpoint.context)
-    if not args.context and longest < checkpoint.context:
-        note(f"note: memory limits the context to {longest:,} tokens; see kvstream plan")
-    return context
-
-
-def _rows(
-    checkpoint: "Checkpoint", options: Options, context: int, args: argparse.Namespace
-) -> int:
-    """How many answers run at once. The context has been chosen to leave room for --parallel."""
-    if args.parallel:
-        return int(args.parallel)
-    needs = checkpoint.plan(options, context, args.prefill_chunk, _ROWS, reuse_options(args))
-    if (rows := max(needs.most_parallel, 1)) < _ROWS:
-        note(
-            f"note: memory limits --parallel to {rows}; for more, lower --kv-resident or --context"
-        )
-    return rows
-
-
-def _spare_ram(
-    checkpoint: "Checkpoint", options: Options, context: int, rows: int, args: argparse.Namespace
-) -> float:
-    """The bytes that are left beside the model, a full context and the kept prompts."""
-    needs = checkpoint.plan(options, context, args.prefill_chunk, rows)
-    if not needs.ram_limit:
-        return math.inf
-    if (spare := needs.ram_limit - needs.ram_bytes) < args.reuse_ram:
-        note(f"note: a full context leaves {gib(spare)} GiB of RAM; lower --reuse-ram or --context")
-    return float(spare - args.reuse_ram)

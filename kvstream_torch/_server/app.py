@@ -24,7 +24,7 @@ class Server(uvicorn.Server):
         self.worker, self.orders = worker, orders
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
-        """Raises what ended the runner, so that a supervisor starts a new process.
+        """Raises what ended the engine, so that a supervisor starts a new process.
 
         The model stays on the thread that loaded it, and HTTP gets a new one. Once two threads
         have each started OpenMP's workers, those sleep between kernels, and wake slowly.
@@ -36,7 +36,7 @@ class Server(uvicorn.Server):
                 uvicorn.Server.run(self, sockets)
             except BaseException as error:
                 failures.append(error)
-            self.worker.runner.close()
+            self.worker.engine.close()
 
         http = threading.Thread(target=serve_http, name="http")  # a daemon, if this thread is one
         with self.capture_signals():

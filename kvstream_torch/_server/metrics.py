@@ -1,4 +1,4 @@
-"""The runner's counters, in Prometheus' format."""
+"""The engine's counters, in Prometheus' format."""
 
 from collections.abc import Iterator
 from operator import attrgetter
@@ -7,14 +7,17 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from .._run.runner import Runner
+from .._run.engine import Engine
 
-_COUNTERS = {  # name: (the field of the runner's counters, meaning)
+_COUNTERS = {  # name: (the field of the engine's counters, meaning)
     "sequences": ("requests", "Sequences that have ended: one for each choice of a request"),
     "sequences_failed": ("failed", "Sequences that ended with an error"),
+    "sequences_parked": ("parked", "Times that a sequence gave up its memory to others"),
     "prompt_tokens": ("prompt_tokens", "Tokens in prompts"),
     "reused_tokens": ("reused_tokens", "Prompt tokens that were not read again"),
     "generated_tokens": ("generated_tokens", "Tokens in answers"),
+    "drafted_tokens": ("drafted_tokens", "Tokens that were guessed, and checked in a pass"),
+    "accepted_tokens": ("accepted_tokens", "Drafted tokens that became part of an answer"),
     "passes": ("passes", "Runs of the model"),
     "pool_lookups": ("cache.lookups", "Pages asked of the pools"),
     "pool_misses": ("cache.misses", "Pages that the pools lacked"),
@@ -32,11 +35,11 @@ _GAUGES = {
 
 
 class Metrics(Collector):
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        counters = self._runner.counters()
+        counters = self._engine.counters()
         for family, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
             for name, (field, meaning) in table.items():
                 yield family(f"kvstream_{name}", meaning, value=attrgetter(field)(counters))

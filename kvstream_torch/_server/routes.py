@@ -99,7 +99,7 @@ class _Routes:
         return {"status": "ok"}
 
     async def metrics(self) -> Response:
-        return Response(Metrics(self.worker.runner).text(), media_type=CONTENT_TYPE_LATEST)
+        return Response(Metrics(self.worker.engine).text(), media_type=CONTENT_TYPE_LATEST)
 
     async def models(self) -> Json:
         """This and each card have both OpenAI's fields and Anthropic's."""

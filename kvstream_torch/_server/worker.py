@@ -1,4 +1,4 @@
-"""The requests in flight, and the runner that answers them."""
+"""The requests in flight, and the engine that answers them."""
 
 import asyncio
 import threading
@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._run.runner import Runner
+from .._run.engine import Engine
 from .choice import ChoiceWriter, Delta
 from .errors import ApiError, failed, stopped
 from .orders import Order
@@ -26,9 +26,9 @@ class Worker:
     """`rows` sequences run at once, and `max_queue` more requests may wait."""
 
     def __init__(
-        self, runner: Runner, tokenizer: Any, rows: int, max_queue: int, log: Callable[[str], None]
+        self, engine: Engine, tokenizer: Any, rows: int, max_queue: int, log: Callable[[str], None]
     ) -> None:
-        self.runner, self.tokenizer, self.log = runner, tokenizer, log
+        self.engine, self.tokenizer, self.log = engine, tokenizer, log
         self.rows, self.max_queue = rows, max_queue
         self.jobs: set[Job] = set()  # being tokenised, waiting or running
         self.closed = False
@@ -37,7 +37,7 @@ class Worker:
     def run(self) -> None:
         """Until another thread calls `close`."""
         try:
-            self.runner.run_forever()
+            self.engine.run_forever()
         finally:
             self.closed = True
             self._ended.set()
@@ -52,7 +52,7 @@ class Worker:
     def close(self) -> None:
         """Stops every job, and waits until what they have read is kept."""
         self.closed = True
-        self.runner.close()
+        self.engine.close()
         self._ended.wait()
 
 
@@ -107,12 +107,12 @@ class Job:
                 ChoiceWriter(worker.tokenizer, self.order, len(self.choices), self._send)
             )
             try:
-                worker.runner.submit(self.choices[-1].generation)
+                worker.engine.submit(self.choices[-1].generation)
             except RuntimeError:  # it has been closed
                 self._end(stopped())
 
     def _send(self, piece: Delta) -> None:
-        """The runner's thread calls this one."""
+        """The engine's thread calls this one."""
         self._loop.call_soon_threadsafe(self._receive, piece)
 
     def _receive(self, piece: Delta) -> None:

@@ -10,14 +10,13 @@ import openai
 
 from kvstream_torch._cli import serve
 from kvstream_torch._cli.arguments import make_parser
-from kvstream_torch._run.runner import Runner
 from kvstream_torch._server.app import Server
 
 
 class Served:
-    def __init__(self, server, model, port, name):
+    def __init__(self, server, port, name):
         self.server, self.worker, self.port, self.name = server, server.worker, port, name
-        self.model = model
+        self.model = server.worker.engine.anatomy.model
         self.client = openai.OpenAI(
             base_url=f"http://127.0.0.1:{port}/v1",
             api_key="secret",
@@ -59,9 +58,7 @@ def serving(folder, *flags):
     args, started, run = make_parser().parse_args(map(str, flags)), queue.Queue(), Server.run
 
     def announce(server, sockets):
-        started.put(
-            Served(server, opening.call_args.args[0], sockets[0].getsockname()[1], str(folder))
-        )
+        started.put(Served(server, sockets[0].getsockname()[1], str(folder)))
         run(server, sockets)
 
     def work():
@@ -71,10 +68,7 @@ def serving(folder, *flags):
             started.put(error)
 
     thread = threading.Thread(target=work, daemon=True)
-    with (
-        patch.object(Server, "run", announce),
-        patch.object(Runner, "open", wraps=Runner.open) as opening,
-    ):
+    with patch.object(Server, "run", announce):
         thread.start()
         if isinstance(served := started.get(timeout=300), BaseException):
             raise served

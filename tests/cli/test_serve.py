@@ -17,7 +17,7 @@ pytest.importorskip("llguidance")
 
 from prometheus_client.parser import text_string_to_metric_families  # noqa: E402
 
-from kvstream_torch._run import runner  # noqa: E402
+from kvstream_torch._run import engine  # noqa: E402
 from kvstream_torch._server.apis import reply as any_reply  # noqa: E402
 from tests.cli.serving import at_each_pass, serving, wait_until  # noqa: E402
 from tests.server.families import TOOLS  # noqa: E402
@@ -314,7 +314,7 @@ def test_a_client_that_leaves_stops_its_job_and_what_was_read_is_kept(served, st
     with at_each_pass(served, leave):
         connection = served.send({"prompt": prompt, "max_tokens": 3000, "stream": stream})
         sent.set()
-        wait_until(lambda: len(seen) >= passes and not served.worker.runner.counters().running)
+        wait_until(lambda: len(seen) >= passes and not served.worker.engine.counters().running)
     assert len(seen) == passes
     cached = served.complete(prompt, max_tokens=1).usage.prompt_tokens_details.cached_tokens
     assert cached >= min(128 * passes, 999)
@@ -408,8 +408,8 @@ def test_the_server_ends_once_its_device_has_failed(folder, monkeypatch):
     def fail(_):
         raise RuntimeError("an illegal memory access")
 
-    with pytest.raises(runner.DeviceError), serving(folder) as served:
-        monkeypatch.setattr(runner, "synchronize", fail)
+    with pytest.raises(engine.DeviceError), serving(folder) as served:
+        monkeypatch.setattr(engine, "synchronize", fail)
         with at_each_pass(served, fail), pytest.raises(openai.InternalServerError, match="illegal"):
             served.chat("Hi")
         wait_until(lambda: not served.server.servers[0].is_serving())

@@ -11,7 +11,6 @@ from ..output import note
 from .common import add_cache, add_encoding, add_model, add_number, add_size
 from .engine import add_engine
 
-_REUSE_RAM = "4g"
 _PARALLEL = "answers that run at once (default 8, or as many as fit)"
 
 
@@ -68,7 +67,6 @@ def serve(parser: Any) -> None:
     add_cache(parser)
     _add_reuse(parser)
     add_engine(parser)
-    parser.set_defaults(reuse_ram=_REUSE_RAM)
 
 
 def plan(parser: Any) -> None:
