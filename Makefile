@@ -8,13 +8,17 @@ VLLM_BIN := .venv-vllm/bin
 VLLM_READY := .venv-vllm/.ready
 VLLM_STANDIN := tests/vllm/standin
 
-.PHONY: demo test test-slow lint format gpu-check vllm-env test-vllm
+.PHONY: demo demo-simulated test test-slow lint format gpu-check vllm-env test-vllm
 
 # A pool of 2048 cells under a prompt of about 5,000 tokens, so that pages are evicted.
 demo: $(INSTALLED)
 	$(BIN)/python examples/generate.py --kv-evict lrfu --kv-budget 1024 --kv-resident 2048 \
 		--dump-kv-select trace.bin
 	$(BIN)/python -m kvstream_torch replay trace.bin
+
+# The same command with --device cuda, on compiled kernels and with no GPU. It needs g++.
+demo-simulated: $(INSTALLED)
+	$(BIN)/python -m tests.programs.demo_simulated
 
 test: lint
 	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not slow"

@@ -45,7 +45,7 @@ class Generator(torch.Generator):
 
 
 def capability(device=None):
-    return divmod(int(card.target.removeprefix("sm_")), 10)
+    return divmod(int(card.target[3:]), 10) if card.target.startswith("sm_") else (9, 0)
 
 
 def properties(device=None):

@@ -2,7 +2,7 @@
 
 import ctypes
 from bisect import bisect_right
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from typing import NamedTuple
 
@@ -24,13 +24,16 @@ L2, DRAM, HOST = 250, 600, 3000
 _REGION_BYTES = 2**16  # at most; each byte takes eight more to say who has touched it
 _MOST_BLOCKS = 2**31 - 1, 65535, 65535
 
+loaded = []  # each binary that has been launched
 watchers = []  # each is shown (kernel, its Result, its Touched regions) after a launch
 _turns = count()
 
 
 class Driver:
     def get_current_target(self):
-        return GPUTarget("cuda", int(card.target.removeprefix("sm_")), 32)
+        if card.target.startswith("sm_"):
+            return GPUTarget("cuda", int(card.target[3:]), 32)
+        return GPUTarget("hip", card.target, 64 if card.target.startswith("gfx9") else 32)
 
     def get_current_device(self):
         return selected.gpu
@@ -92,12 +95,15 @@ class Reach:
 
 
 def execute(kernel, gpu, grid, values, moment):
+    card.count("kernels", kernel.name)
+    # Arenas outlive a test, and later ones would follow the addresses that `locate` gives them.
+    if not card.runs_kernels and not (kernel.name == "_locate" and "ptx" in kernel.asm):
+        return
     turn = next(_turns)
     order = (0, 1, turn + 2)[hash((turn,)) % 3]  # in a sequence that does not repeat
     reach, facts = Reach(kernel.name, gpu), kernel.metadata
-    card.count("kernels", kernel.name)
     try:
-        result = kernel.function.launch(
+        result = program_of(kernel).launch(
             grid, facts.num_warps, facts.shared, values, reach.find, order
         )
     except KernelFaultError as fault:
@@ -143,8 +149,13 @@ def load(kernel):
     if kernel.function is None:
         if kernel.metadata.shared > SHARED_BYTES[card.target]:
             raise OutOfResources(kernel.metadata.shared, SHARED_BYTES[card.target], "shared memory")
-        kernel._run = partial(launch, kernel)
-        kernel.function = Program(kernel.asm["ptx"])
+        kernel._run, kernel.function = partial(launch, kernel), kernel.name
+        loaded.append(kernel)
+
+
+@cache
+def program_of(kernel):
+    return Program(kernel.asm["ptx"])
 
 
 def install():

@@ -143,12 +143,13 @@ class PinnedBlock(Block):
     def __init__(self, storage):
         self.charged = 1 << (storage.nbytes() - 1).bit_length()
         _charge_pinned(self.charged)
-        shadow = torch.UntypedStorage(storage.nbytes())
-        self.host, self.shadow = _bytes_of(storage), _bytes_of(shadow)
-        self.host[:] = self.shadow[:] = GARBAGE
-        self.agreed = self.host.copy()  # where `host` differs from this, the host has written
+        self.host = _bytes_of(storage)
+        # Where `host` differs from `agreed`, the host has written.
+        self.shadow, self.agreed = (np.zeros(len(self.host), np.uint8) for _ in range(2))
+        if card.runs_kernels:  # or the pages of a long context would take real memory, thrice
+            self.host[:] = self.shadow[:] = self.agreed[:] = GARBAGE
         self.transfers = []
-        super().__init__(storage, shadow)
+        super().__init__(storage, torch.from_numpy(self.shadow).untyped_storage())
 
     def free(self):
         card.pinned_bytes -= self.charged

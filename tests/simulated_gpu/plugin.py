@@ -1,7 +1,8 @@
 """Runs the tests in tests/gpu, and those marked `simulated`, on the simulated GPUs.
 
 pytest collects them as usual. It then hands each to one other pytest, which has the simulator
-installed, and shows that one's reports as its own.
+installed, and shows that one's reports as its own. A test that is also marked `gpu` takes a real
+GPU where there is one.
 """
 
 import gc
@@ -14,6 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import pytest
+import torch
 from _pytest.runner import runtestprotocol
 
 from .state import card, selected
@@ -67,7 +69,9 @@ def _name(item):
 
 
 def _is_handed_over(item):
-    return item is not None and not card.installed and item.get_closest_marker("simulated")
+    if item is None or card.installed or not item.get_closest_marker("simulated"):
+        return False
+    return not (item.get_closest_marker("gpu") and torch.cuda.is_available())
 
 
 def pytest_itemcollected(item):
@@ -125,14 +129,14 @@ def pytest_runtestloop(session):
 
 @pytest.fixture(autouse=True)
 def within_cudas_rules():
-    """A breach fails its test, even if the error was caught. The card's limits are put back."""
+    """A breach fails its test, even if the error was caught. The card's settings are put back."""
     if not card.installed:
         yield
         return
-    limits = {name: getattr(card, name) for name in card.LIMITS}
+    settings = {name: getattr(card, name) for name in card.SETTINGS}
     gc.collect()  # so that earlier tests' memory is free
     yield
-    vars(card).update(limits)
+    vars(card).update(settings)
     selected.gpu, selected.streams = 0, {}
     breaches, card.breaches = card.breaches, []
     assert not breaches

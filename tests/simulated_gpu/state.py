@@ -7,13 +7,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 GPUS = 2
-# The targets whose PTX the emulator runs, and the shared memory that a block may have on each.
+# The targets, and the shared memory that a block may have on each.
 SHARED_BYTES = {
     "sm_61": 48 * 1024,
     "sm_80": 163 * 1024,
     "sm_89": 99 * 1024,
     "sm_90": 227 * 1024,  # only for decoding: prefill uses wgmma there
     "sm_120": 99 * 1024,
+    "gfx942": 64 * 1024,  # AMD's only compile
+    "gfx1100": 64 * 1024,
 }
 _NOT_CALLERS = ("/simulated_gpu/", "/torch/", "/triton/runtime/", "/triton/compiler/")
 
@@ -40,9 +42,9 @@ class Counts:
 
 
 class Card:
-    """The limits may change at any time. pytest puts them back after each test."""
+    """The settings may change at any time. pytest puts them back after each test."""
 
-    LIMITS = ("size", "pinning_limit", "pins_left", "failing_captures")
+    SETTINGS = ("size", "pinning_limit", "pins_left", "failing_captures", "runs_kernels")
 
     def __init__(self):
         self.installed, self.target = False, "sm_89"
@@ -50,6 +52,7 @@ class Card:
         self.pinning_limit = None  # bytes in all
         self.pins_left = None  # so many more allocations of pinned RAM succeed, and then none
         self.failing_captures = 0  # so many of the next captures fail, through no one's fault
+        self.runs_kernels = True  # or they are only compiled and counted, and results are garbage
         self.pinned_bytes = 0  # in use, each allocation rounded up to a power of two as torch does
         self.breaches = []  # kept as well as raised, since a program may catch the error
         self.total = Counts()
