@@ -50,7 +50,7 @@ def _alterations(model: Any) -> Iterator[str]:
         yield "a global forward hook is registered"
     kinds: set[type] = set()
     for name, module in model.named_modules():
-        own, kind, name = vars(module), type(module), name or "the model"
+        own, kind, name = vars(module), module.__class__, name or "the model"
         hooks = *own["_forward_pre_hooks"].values(), *own["_forward_hooks"].values()
         if "_hf_hook" in own:
             hooks += tuple(getattr(own["_hf_hook"], "hooks", [own["_hf_hook"]]))
