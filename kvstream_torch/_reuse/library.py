@@ -69,7 +69,7 @@ class Library:
         self.heir = ""  # the tenant that, beside "", inherits the prompts from before tenants
         self._model, self._options, self._device = model, options, model.device
         self._ram = RamTier(parse_bytes("reuse_ram", ram), parse_bytes("reuse_device", device))
-        self._background, self._is_woken = Background(), False
+        self._background = Background()
         self._disk: DiskTier | None = None
         self._writes: Writes | None = None
         limit = parse_bytes("reuse_disk", disk)
@@ -84,7 +84,7 @@ class Library:
 
     @wake.setter
     def wake(self, notify: Callable[[], object]) -> None:
-        self._background.wake, self._is_woken = notify, True
+        self._background.wake = notify
 
     @property
     def busy(self) -> bool:
@@ -130,9 +130,6 @@ class Library:
         """The longest prefix of `tokens` that need not be read. `stateful` asks for `marks`."""
         return Pending(partial(self._look_up, scope, tokens, stateful))
 
-    def find(self, scope: Scope, tokens: np.ndarray, stateful: bool = False) -> Found:
-        return self.look_up(scope, tokens, stateful).wait()
-
     def keep(
         self,
         scope: Scope,
@@ -156,9 +153,6 @@ class Library:
             held = self._hold(Prefix(scope, tokens[:length].astype(np.int32), own), layers)
             if self._writes and self._disk and self._disk.limit:
                 self._writes.add(files.Unwritten.of(held, layers))
-        if not self._is_woken:
-            self.flush()
-            self.tend()
 
     def free_device(self) -> bool:
         """Moves the least recently used prompt's sketch off the device. False if none is there."""
@@ -201,9 +195,6 @@ class Library:
         self._ram.clear()
         self.flush()
         self.tend()
-
-    def release(self) -> None:
-        self.close()
 
     def _open(self, folder: StrPath, limit: int) -> None:
         if (getattr(self._model, "tp_size", None) or 1) > 1:

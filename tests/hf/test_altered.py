@@ -11,7 +11,7 @@ from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_mod
 from torch.nn.modules.module import register_module_forward_hook
 from transformers.models.llama import modeling_llama
 
-from kvstream_torch import StreamingCache
+from kvstream_torch import StreamingCache, enable
 from kvstream_torch._hf import identity
 from kvstream_torch._hf.altered import why_altered
 from kvstream_torch._hf.identity import ModelState, mark_unchanging
@@ -117,3 +117,34 @@ def test_an_unchanging_models_weights_are_read_once_and_only_if_needed():
         identities = [ModelState(model).identity(model) for _ in range(2)]
         assert read.call_count == 1
     assert identities == [ModelState(twin := build("llama")).identity(twin)] * 2
+
+
+def steering(model):
+    return mlp(model).register_forward_hook(lambda _, __, out: out + 1)
+
+
+@pytest.mark.parametrize("when", ["first pass", "later pass", "afterwards"])
+def test_a_cache_that_a_hook_has_met_is_not_reused_unless_trusted(tmp_path, when):
+    model, ids, path = build("llama"), prompt(40), tmp_path / "cache"
+    cache = StreamingCache(model)
+    for part, moment in zip(ids.split(20, 1), ("first pass", "later pass"), strict=True):
+        with steering(model) if when == moment else ExitStack():
+            logits(model, cache, part, 20)
+    cache.save(path)
+    if when == "afterwards":
+        steering(model)
+    with pytest.raises(ValueError, match=r"mlp has a forward hook.*trust_hooks=True"):
+        StreamingCache.load(path, model)
+    with enable(model) as switch, pytest.raises(ValueError, match="forward hook"):
+        switch.remember(cache)
+    with pytest.warns(UserWarning, match="forward hook"):
+        assert cache.keep_prefix(ids) == 0
+    assert StreamingCache.load(path, model, trust_hooks=True).keep_prefix(ids) == 39
+
+
+def test_no_prefix_is_kept_across_an_edit_of_the_weights():
+    model, ids = build("llama"), prompt(40)
+    logits(model, cache := StreamingCache(model), ids, 40)
+    assert cache.keep_prefix(ids) == 39
+    mlp(model).down_proj.weight.data[8:, 8:].zero_()
+    assert cache.keep_prefix(ids) == 0

@@ -95,3 +95,37 @@ def test_running_a_model_does_not_change_it(family):
     with enable(model, **EXACT), torch.inference_mode():
         assert reused(model, ids) == 0
         assert reused(model, ids) > 40
+
+
+def steer(model):
+    """At one position, which a chunk or a resumed prompt would move, and in one row."""
+
+    def hook(module, args, out):
+        if out.shape[1] > 30:
+            out[0, 30] += 5
+
+    return model.model.layers[0].mlp.register_forward_hook(hook)
+
+
+def test_an_altered_model_gives_what_plain_generate_gives_and_leaves_nothing(tmp_path):
+    model, ids = build("llama"), prompt(60)
+    with enable(model, chunk=32, reuse_dir=tmp_path, **EXACT) as switch:
+        assert reused(model, ids) == 0
+        before = switch.stats()
+        with steer(model), pytest.warns(UserWarning, match="mlp has a forward hook") as warned:
+            assert reused(model, ids) == 0
+            assert reused(model, torch.cat([prompt(70), prompt(70)])) == 0
+        after = switch.stats()
+        assert len(warned) == 1 and after.host_bytes + after.device_bytes  # it still streams
+        assert (after.ram_bytes, after.disk_bytes) == (before.ram_bytes, before.disk_bytes)
+        assert reused(model, ids) == 59
+
+
+def test_a_trusted_hook_watches_every_token_that_is_read():
+    model, ids, seen = build("llama"), prompt(60), []
+    model.model.norm.register_forward_hook(lambda _, __, out: seen.append(out.shape[1]))
+    with enable(model, trust_hooks=True, **EXACT):
+        seen.clear()  # of `enable`'s own trial passes
+        for _ in range(2):
+            model.generate(ids, **settings(ids))
+    assert sum(seen) == (60 + 2) + (1 + 2)
