@@ -19,11 +19,11 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from kvstream_torch._base.options import Options, parse_size
+from kvstream_torch._base.options import parse_size
 from kvstream_torch._cli.flags.common import DEFAULT_MODEL
 from kvstream_torch._measure.bench.entrants import PEERS, parse_entrants
 from kvstream_torch._measure.bench.job import asking_about, run_jobs
-from kvstream_torch._measure.bench.model import check_context
+from kvstream_torch._measure.bench.subject import TimedModel
 from kvstream_torch._measure.bench.timing import SkippedError
 from kvstream_torch._measure.hardware import choose_dtype, describe
 
@@ -101,14 +101,14 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
     contexts = [parse_size("each of --contexts", text) for text in args.contexts.split(",")]
-    entrants = parse_entrants(args.caches, Options(), PEERS) if args.caches else []
+    entrants = parse_entrants(args.caches, {}, PEERS) if args.caches else []
     dtype, tokenizer = choose_dtype(args.dtype, CPU), AutoTokenizer.from_pretrained(args.model)
     document = tokenizer.encode(args.text.read_text("utf-8"))
     if len(document) < max(contexts):
         raise SystemExit(f"{args.text} has only {len(document):,} tokens; lower --contexts")
     model, settings = load(args.model, args.layers, dtype), [args.setting]
     try:
-        check_context(model, max(contexts) + args.tokens)
+        TimedModel(model).check_context(max(contexts) + args.tokens)
     except SkippedError as error:
         raise SystemExit(f"the job is too long: {error}; lower --contexts") from None
     print(f"{args.model}, {model.config.num_hidden_layers} layers, on {describe(CPU)}")

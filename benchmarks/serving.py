@@ -1,40 +1,61 @@
-"""Tokens a second for one client and for several: here, in llama-server and in transformers.
+"""Tokens a second over HTTP, here and in llama-server, each with and without lookup drafts.
 
-Usage: python -m benchmarks.serving [--gguf FILE ...] [--llama-server PATH] [--clients 1,8]
+Usage: python -m benchmarks.serving [--gguf FILE ...] [--llama-server PATH] [--tasks edit,prose]
 `python -m benchmarks.gguf_file` writes the same weights for llama-server.
 
-Each client sends its own short prompt at the same moment, and gets a fixed number of greedy tokens.
-The time runs from the first request to the last reply, and so includes the prompts. transformers'
-continuous batching runs in this process, and is spared HTTP.
+edit   one client asks for a source file of about 1,000 tokens back, with one name changed
+prose  one client asks for a story
+eight  eight clients at once, each with a short prompt of its own
+
+Answers are greedy. The time runs from the first request to the last reply, and so includes the
+prompts, which no server keeps. The servers take turns, and each shows its best round.
 """
 
 import argparse
 import http.client
+import inspect
 import json
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
-from itertools import cycle, islice, product
+from contextlib import ExitStack, closing, contextmanager, suppress
+from difflib import SequenceMatcher
+from itertools import product
 from pathlib import Path
-from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 
 from kvstream_torch._cli.flags.common import DEFAULT_MODEL
 from kvstream_torch._measure.hardware import choose_dtype, describe
+from kvstream_torch._reuse import prefix
 
 CPU = torch.device("cpu")
-CONTEXT = 1024  # of each client
-WARM_UP_TOKENS = 2
-HEAD_START = 0.5  # seconds
+CONTEXT, CLIENTS = 4096, 8
+TOPICS = "a lighthouse", "a baker", "a comet", "a river", "a violin", "a fox", "a glacier", "a map"
+SOURCE = inspect.getsource(prefix)
+OLD_NAME, NEW_NAME = "thinned", "spaced_out"
 
-Engine = Callable[[list[list[int]], int], int]  # from prompts and their new tokens, to those made
+
+class Task(NamedTuple):
+    questions: list[str]
+    tokens: int  # the most in an answer
+    opening: str = ""  # that the answer is given
+    wanted: str | None = None  # the rest of the right answer
+
+
+def tasks() -> dict[str, Task]:
+    edit = f"Rename {OLD_NAME} to {NEW_NAME}, and return the whole file.\n\n```python\n{SOURCE}```"
+    stories = [f"Tell a long story about {topic}." for topic in TOPICS]
+    return {
+        "edit": Task([edit], 1500, '```python\n"""', SOURCE.replace(OLD_NAME, NEW_NAME)[3:]),
+        "prose": Task(stories[:1], 128),
+        "eight": Task(stories, 48),
+    }
 
 
 def call(port: int, path: str, body: dict[str, Any] | None = None) -> Any:
@@ -48,17 +69,10 @@ def call(port: int, path: str, body: dict[str, Any] | None = None) -> Any:
 
 
 @contextmanager
-def server(command: list[Any], end_token: int) -> Iterator[Engine]:
+def server(command: list[Any]) -> Iterator[int]:
+    """Yields its port."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-
-    def generate(prompts: list[list[int]], tokens: int) -> int:
-        fields = {"max_tokens": tokens, "temperature": 0, "logit_bias": {end_token: -100}}
-        with ThreadPoolExecutor(len(prompts)) as clients:
-            bodies = [fields | {"prompt": prompt} for prompt in prompts]
-            replies = clients.map(lambda body: call(port, "/v1/completions", body), bodies)
-            return sum(reply["usage"]["completion_tokens"] for reply in replies)
-
     words = list(map(str, [*command, "--host", "127.0.0.1", "--port", port]))
     with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
@@ -69,97 +83,69 @@ def server(command: list[Any], end_token: int) -> Iterator[Engine]:
                 time.sleep(0.2)
             else:
                 raise SystemExit(f"this ended before it served: {' '.join(words)}")
-            yield generate
+            yield port
         finally:
             process.terminate()
 
 
-@contextmanager
-def continuous_batching(name: str, dtype: torch.dtype, most: int) -> Iterator[Engine]:
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    greedy = transformers.GenerationConfig(do_sample=False, eos_token_id=-1)
-    sizes = transformers.ContinuousBatchingConfig(num_blocks=8 * most, max_batch_tokens=CONTEXT)
-    with model.continuous_batching_context_manager(
-        greedy, continuous_batching_config=sizes
-    ) as manager:
-
-        def generate(prompts: list[list[int]], tokens: int) -> int:
-            for prompt in prompts:
-                manager.add_request(prompt, max_new_tokens=tokens)
-            return sum(len(manager.get_result().generated_tokens) for _ in prompts)
-
-        yield generate
+def commands(args: argparse.Namespace) -> dict[str, list[Any]]:
+    ours = [sys.executable, "-m", "kvstream_torch", "serve", "--model", args.model]
+    ours += ["--device", "cpu", "--dtype", args.dtype, "--context", CONTEXT, "--reuse-ram", 0]
+    found = {"kvstream": ours, "kvstream --no-drafts": [*ours, "--no-drafts"]}
+    for file, drafts in product(args.gguf, args.llama_drafts.split(",")):
+        command = [args.llama_server, "-m", file, "-np", CLIENTS, "-c", CLIENTS * CONTEXT]
+        command += ["-ngl", 0, "-t", torch.get_num_threads(), "--spec-type", drafts]
+        found[f"llama-server {file.stem} {drafts}"] = command + args.setting.split()
+    return found
 
 
-def measure(label: str, engine: Engine, text: list[int], args: argparse.Namespace) -> None:
-    unread = (text[at : at + args.prompt] for at in range(0, len(text), args.prompt))
-    engine([next(unread) for _ in range(2)], WARM_UP_TOKENS)
-    rates = []
-    for clients in args.clients:
-        prompts, began = [next(unread) for _ in range(clients)], time.perf_counter()
-        if (made := engine(prompts, args.tokens)) != clients * args.tokens:
-            raise SystemExit(f"{label} made {made} tokens, not {clients * args.tokens}")
-        rates.append(made / (time.perf_counter() - began))
-    figures = ", ".join(f"{n}: {rate:.1f}" for n, rate in zip(args.clients, rates, strict=True))
-    print(f"{label}: {figures}; the last is {rates[-1] / rates[0]:.2f} times the first", flush=True)
+def run(port: int, task: Task, tokenizer: Any) -> tuple[float, str]:
+    """Tokens a second, and what they came to."""
 
+    def body(question: str) -> dict[str, Any]:
+        chat = [{"role": "user", "content": question}]
+        text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        fields = {"max_tokens": task.tokens, "temperature": 0, "stop": ["```"]}
+        fields |= {"cache_prompt": False}  # for llama-server
+        return fields | {"prompt": tokenizer.encode(text + task.opening)}
 
-def measure_wait(engine: Engine, text: list[int], args: argparse.Namespace) -> None:
-    """A short request that arrives while a long prompt is being read."""
-
-    def seconds(prompt: list[int]) -> float:
-        began = time.perf_counter()
-        engine([prompt], 1)
-        return time.perf_counter() - began
-
-    with ThreadPoolExecutor() as client:
-        long = client.submit(seconds, list(islice(cycle(text[1:]), args.long)))
-        time.sleep(HEAD_START)
-        short = seconds(text[-args.prompt :])
-    print(f"  first token: {long.result():.1f} s for {args.long} tokens, {short:.1f} s behind them")
+    bodies, began = list(map(body, task.questions)), time.perf_counter()
+    with ThreadPoolExecutor(len(bodies)) as clients:
+        replies = list(clients.map(lambda each: call(port, "/v1/completions", each), bodies))
+    seconds = time.perf_counter() - began
+    made = sum(reply["usage"]["completion_tokens"] for reply in replies)
+    outcome = f"{made} tokens in {seconds:.1f} s"
+    if task.wanted:
+        lines = (text.splitlines() for text in (replies[0]["choices"][0]["text"], task.wanted))
+        outcome += f", {SequenceMatcher(None, *lines).ratio():.0%} of the lines right"
+    return made / seconds, outcome
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--dtype", default="auto")
-    parser.add_argument("--engines", default="kvstream,transformers")
+    parser.add_argument("--tasks", default="edit,prose,eight")
+    parser.add_argument("--rounds", type=int, default=3, help="of all but the edit")
     parser.add_argument("--gguf", nargs="*", default=[], type=Path, metavar="FILE")
     parser.add_argument("--llama-server", default="llama-server", metavar="PATH")
-    parser.add_argument("--clients", default="1,8", type=lambda s: list(map(int, s.split(","))))
-    parser.add_argument("--prompt", type=int, default=16, help="tokens in a prompt")
-    parser.add_argument("--tokens", type=int, default=48, help="tokens in an answer")
-    parser.add_argument("--long", type=int, default=3072, help="tokens in the long prompt, or 0")
+    parser.add_argument("--llama-drafts", default="none,ngram-simple", help="its --spec-type")
+    parser.add_argument("--setting", default="", help="more flags for llama-server")
     args = parser.parse_args(argv)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    text, end = tokenizer.encode(topics["types"]), tokenizer.eos_token_id
-    dtype, most = choose_dtype(args.dtype, CPU), max(args.clients)
-    print(f"Tokens a second by clients: {args.model}, on {describe(CPU)}")
-
-    if "kvstream" in args.engines:
-        command = [sys.executable, "-m", "kvstream_torch", "serve", "--model", args.model]
-        command += [
-            "--device",
-            "cpu",
-            "--dtype",
-            args.dtype,
-            "--parallel",
-            most,
-            "--reuse-ram",
-            "1g",
-        ]
-        with server([*command, "--context", CONTEXT + args.long], end) as engine:
-            measure(f"kvstream serve, {dtype}", engine, text, args)
-            if args.long:
-                measure_wait(engine, text, args)
-    for file, flash in product(args.gguf, ("on", "off")):
-        command = [args.llama_server, "-m", file, "-np", most, "-c", most * CONTEXT, "-ngl", 0]
-        command += ["-t", torch.get_num_threads(), "-fa", flash]
-        with server(command, end) as engine:
-            measure(f"llama-server -fa {flash}, {file.name}", engine, text, args)
-    if "transformers" in args.engines:
-        with continuous_batching(args.model, dtype, most) as engine:
-            measure(f"transformers' continuous batching, {dtype}", engine, text, args)
+    print(f"{args.model}, ours in {choose_dtype(args.dtype, CPU)}, on {describe(CPU)}")
+    with ExitStack() as stack:
+        ports = {name: stack.enter_context(server(each)) for name, each in commands(args).items()}
+        for port in ports.values():
+            run(port, Task(["Hello.", "Count to ten."], 8), tokenizer)
+        for name in args.tasks.split(","):
+            best = dict.fromkeys(ports, (0.0, ""))
+            for _, label in product(range(1 if name == "edit" else args.rounds), ports):
+                best[label] = max(best[label], run(ports[label], tasks()[name], tokenizer))
+            for label, (rate, outcome) in best.items():
+                print(f"{name}, {label}: {rate:.1f} tokens a second; {outcome}", flush=True)
 
 
 if __name__ == "__main__":

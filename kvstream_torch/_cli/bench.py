@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     contexts = [parse_size("each of --contexts", text) for text in args.contexts.split(",")]
     device = choose_device(args.device)
     dtype = choose_dtype(args.dtype, device)
-    entrants = _entrants(args, options, device)
+    entrants = _entrants(args, device)
     plots.check(args.plot)
     torch.manual_seed(0)
     subject, measuring = (_jobs if args.job else _steps)(args, entrants, contexts, dtype, device)
@@ -43,7 +43,9 @@ def run(args: argparse.Namespace) -> None:
     for row in measuring:
         rows.append(asdict(row))
         note_row(rows[-1])
-    floors = [row["empty_ms"] for row in rows if row["empty_ms"] and "+" not in row["cache"]]
+    floors = [
+        row["empty_ms"] for row in rows if row["empty_ms"] and row["cache"] == entrants[0].name
+    ]
     result = {
         "subject": subject,
         "hardware": describe(device),
@@ -75,11 +77,11 @@ def _complete(args: argparse.Namespace) -> None:
         args.contexts = "8k" if args.job else "1k,8k,32k,128k"
 
 
-def _entrants(args: argparse.Namespace, options: Options, device: torch.device) -> list[Entrant]:
+def _entrants(args: argparse.Namespace, device: torch.device) -> list[Entrant]:
     peers = ["dense"] if args.attention else PEERS
     unfit = ["offloaded"] * (device.type != "cuda") + ["quantized"] * args.job
     names = ",".join(name for name in (OURS, *peers) if name not in unfit)
-    return parse_entrants(names if args.caches is None else args.caches, options, peers)
+    return parse_entrants(names if args.caches is None else args.caches, cache_options(args), peers)
 
 
 def _steps(
@@ -96,10 +98,10 @@ def _steps(
         shapes = [AttentionShape(heads, heads * subject.members, subject.head_dim)]
         compile_kernels(_our_settings(entrants), shapes, dtype, device, max(contexts))
     else:
-        from .._measure.bench.model import ModelSteps
+        from .._measure.bench.subject import TimedModel
 
         name, model = _warm_model(args, entrants, max(contexts), dtype, device)
-        subject = ModelSteps(model, args.prefill)
+        subject = TimedModel(model, args.prefill)
     return name, (
         row
         for context in contexts

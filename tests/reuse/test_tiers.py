@@ -5,6 +5,7 @@ import errno
 import gc
 import multiprocessing
 import os
+import random
 import shutil
 import warnings
 from contextlib import nullcontext
@@ -12,7 +13,6 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from benchmarks.reuse import mixed_prompts, serve_mixed
 from kvstream_torch import StreamingCache, enable
 from kvstream_torch._reuse import files, prefix
 from kvstream_torch._reuse.folder import Folder
@@ -154,20 +154,36 @@ def live_tensor_bytes():
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
-def test_200_mixed_requests_stay_within_the_limits(tmp_path):
-    model, ram, disk, live = build("llama", num_hidden_layers=1), 2**20, 2**21, []
+def mixed_prompts(count):
+    """New documents, edits, new questions and further turns, after one system prompt."""
+    rng, earlier = random.Random(0), [system := prompt(150)]
+    for _ in range(count):
+        old = rng.choice(earlier[-8:])
+        at = rng.randrange(1, old.shape[1])
+        kinds = [
+            (system, prompt(rng.randint(150, 600))),
+            (old[:, :at], prompt(4), old[:, at:]),
+            (old[:, :-10], prompt(25)),
+            (old, prompt(25)),
+        ]
+        earlier.append(torch.cat(rng.choice(kinds), 1))
+        yield earlier[-1]
 
-    def prompts():
-        for number, ids in enumerate(mixed_prompts(prompt(5000)[0].tolist(), 200, 600)):
-            if number in (0, 100, 199):
+
+def test_mixed_requests_stay_within_the_limits(tmp_path):
+    model, ram, disk = build("llama", num_hidden_layers=1), 2**20, 2**21
+    live, in_ram, on_disk = [], [], []
+    with enable(model, reuse_ram=ram, reuse_dir=tmp_path, reuse_disk=disk) as switch:
+        for number, ids in enumerate(mixed_prompts(120)):
+            read(model, ids)
+            in_ram.append(switch.stats().ram_bytes)
+            on_disk.append(sum(path.stat().st_size for path in stored(tmp_path)))
+            if number in (0, 60, 119):
                 live.append(live_tensor_bytes())
-            yield ids
-
-    result = serve_mixed(model, prompts(), tmp_path, ram, disk)
-    assert ram / 2 < result["most_ram"] <= ram
-    assert disk / 2 < result["most_disk"] <= disk
+    assert ram / 2 < max(in_ram) <= ram
+    assert disk / 2 < max(on_disk) <= disk
     assert ram / 4 < max(live) - live[0] <= 1.25 * ram  # freed groups wait for the next request
-    assert result["reused_tokens"] > result["prompt_tokens"] / 2
+    assert switch.stats().reused_tokens > switch.stats().prompt_tokens / 2
 
 
 def flip(path, at):

@@ -54,9 +54,12 @@ class RandomLayer:
         if entrant.kind != OURS:
             return self._dense(context + steps, inputs)
         stream = self.stream(entrant.options, context, steps)
-        return Contender(lambda: stream(*inputs.pop()), lambda: streamed_usage([stream], steps))
+        return Contender(
+            lambda: stream(*inputs.pop()),
+            lambda: streamed_usage([stream._layer], stream.length, steps),
+        )
 
-    def empty(self, compiled: bool, steps: int) -> None:
+    def empty(self, floor: Entrant, steps: int) -> None:
         return None
 
     def _dense(self, room: int, inputs: list[tuple[Tensor, Tensor, Tensor]]) -> Contender:

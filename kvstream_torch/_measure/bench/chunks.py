@@ -3,12 +3,11 @@
 from contextlib import suppress
 from typing import Any
 
-from ..._base.options import Options
 from ..._hf.support import text_config
 from ..shapes import ModelShape
-from .decoder import TimedModel, layer_heads
 from .entrants import Entrant
-from .model import random_model, random_tokens
+from .model import layer_heads, random_model, random_tokens
+from .peer import PeerDecoder
 from .timing import CANNOT_RUN, SkippedError, check_room, timed
 
 _CHUNKS = (256, 1024, 4096, 16384)  # and the whole prompt
@@ -21,15 +20,18 @@ def best_chunk(model: Any, static: bool, context: int) -> int:
     shape = _one_layer(model)
     layer = random_model(shape, model.dtype, model.device)
     kind = "static" if static else "dynamic"
-    entrant = Entrant(kind, kind, Options())
+    entrant = Entrant(kind, kind)
 
     def trial(chunk: int) -> float:
         activations = 3 * shape.intermediate_size + 8 * shape.hidden_size
         check_room(chunk * activations * model.dtype.itemsize, model.device)
-        decoder, tokens = TimedModel(layer, entrant, context + 1), random_tokens(layer, chunk)
+        decoder, tokens = (
+            PeerDecoder(layer, entrant, context + 1, chunk),
+            random_tokens(layer, chunk),
+        )
         if past := (context - chunk) // 2:
             decoder.fill(past)
-        return timed(lambda: decoder.read(tokens, chunk), model.device)
+        return timed(lambda: decoder.read(tokens), model.device)
 
     per_token = {}
     for chunk in [size for size in _CHUNKS if 4 * size <= context] + [context]:

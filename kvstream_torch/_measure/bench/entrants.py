@@ -1,8 +1,8 @@
 """The names of the caches that a benchmark compares."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import asdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,11 +16,21 @@ _COMPILED = "+compiled"
 class Entrant(NamedTuple):
     name: str
     kind: str  # OURS, or a peer
-    options: Options  # for ours
-    compiled: bool = False  # decodes as one graph
+    given: Mapping[str, Any] = {}  # our options, as far as the user has named them
+    compiled: bool = False  # a peer that decodes as one graph
+
+    @property
+    def options(self) -> Options:
+        return Options.parse(**self.given)
+
+    @property
+    def floor(self) -> "Entrant":
+        """The one whose token with no context this one's is set against."""
+        kind = OURS if self.kind == OURS else "static" if self.compiled else "dynamic"
+        return Entrant(f"empty {kind}", kind, compiled=self.compiled)
 
 
-def parse_entrants(names: str, options: Options, peers: Collection[str]) -> list[Entrant]:
+def parse_entrants(names: str, given: Mapping[str, Any], peers: Collection[str]) -> list[Entrant]:
     """From text such as 'kvstream,kvstream:lrfu:budget=2k,dynamic,static+compiled'."""
     entrants = []
     for name in dict.fromkeys(name.strip() for name in names.lower().split(",")):
@@ -29,9 +39,13 @@ def parse_entrants(names: str, options: Options, peers: Collection[str]) -> list
         if changes and kind != OURS:
             raise ValueError(f"{kind} takes no options; leave out what follows its colon")
         compiled = name.endswith(_COMPILED)
-        if compiled and ("static" not in peers or kind not in (OURS, "static")):
-            raise ValueError(f"{name}: only a model with kvstream or static can be compiled")
-        entrants.append(Entrant(name, kind, changed(options, changes), compiled))
+        if compiled and kind != "static":
+            raise ValueError(
+                f"{name}: only static can be compiled, and {OURS} replays its own graph on a GPU; "
+                f"leave out {_COMPILED}"
+            )
+        entrants.append(Entrant(name, kind, {**given, **_named(changes)}, compiled))
+        Options.parse(**entrants[-1].given)  # refuses a wrong one now
     return entrants
 
 
@@ -42,6 +56,10 @@ def forget_graphs(entrants: Collection[Entrant]) -> None:
 
 
 def changed(options: Options, changes: Collection[str]) -> Options:
+    return Options.parse(**asdict(options) | _named(changes))
+
+
+def _named(changes: Collection[str]) -> dict[str, str]:
     """Each change is NAME=VALUE, or the name of an eviction policy."""
     pairs = (change.split("=", 1) if "=" in change else ("evict", change) for change in changes)
-    return Options.parse(**asdict(options) | {name: value for name, value in pairs})
+    return {name: value for name, value in pairs}

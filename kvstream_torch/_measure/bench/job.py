@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 
-from ..._hf.feeding import default_chunk
 from ..._hf.support import text_config
-from ..cells import prefilled_cells
 from ..peak import Peak
 from .attention import RandomLayer
 from .chunks import best_chunk
-from .decoder import TimedModel, layer_heads
 from .entrants import OURS, Entrant, forget_graphs
-from .model import check_context, warm_up
+from .model import layer_heads
+from .ours import EngineDecoder
+from .subject import TimedModel
 from .timing import CANNOT_RUN, WARM_UP, reason, take_turns, timed
 
 _QUESTION = "\n\nQuestion: What is the text above about?\nAnswer:"
+_WARM_CHUNK = 1024
 
 
 @dataclass(frozen=True)
@@ -59,69 +59,66 @@ def run_jobs(
     With several `rounds` the caches take turns, and each gives its round with the soonest first
     token. `chunk` is ours; each peer gets its own best.
     """
-    best: dict[Entrant, JobResult] = {}
+    subject = TimedModel(model)
+    best: dict[str, JobResult] = {}
     for left in reversed(range(rounds)):
         for entrant in entrants:
-            before = best.get(entrant)
-            size = chunk or default_chunk(model.device) if entrant.kind == OURS else None
+            before, size = best.get(entrant.name), chunk if entrant.kind == OURS else None
             try:
-                job = _run(model, entrant, prompt, tokens, before.chunk if before else size)
+                job = _run(subject, entrant, prompt, tokens, before.chunk if before else size)
             except CANNOT_RUN as error:
                 job = JobResult(entrant.name, len(prompt), skipped=reason(error))
-            best[entrant] = min(job, before or job, key=lambda j: j.first_token_s or torch.inf)
+            best[entrant.name] = min(job, before or job, key=lambda j: j.first_token_s or torch.inf)
             if not left:
-                yield best[entrant]
+                yield best[entrant.name]
 
 
 @torch.inference_mode()
 def _run(
-    model: Any, entrant: Entrant, prompt: list[int], tokens: int, chunk: int | None
+    subject: TimedModel, entrant: Entrant, prompt: list[int], tokens: int, chunk: int | None
 ) -> JobResult:
     untimed = WARM_UP * entrant.compiled  # these compile, which a user pays for once
-    device, room = model.device, len(prompt) + untimed + tokens
-    check_context(model, room)
+    model, device, room = subject.model, subject.device, len(prompt) + untimed + tokens
+    subject.check_context(room)
     forget_graphs([entrant])
-    warm_up(model, entrant)
-    size = min(chunk or best_chunk(model, entrant.kind == "static", len(prompt)), len(prompt))
+    subject.warm_up(entrant)
     if entrant.kind == OURS:
-        _load_kernels(model, entrant, len(prompt), size)
-    empty = TimedModel.empty(model, entrant.compiled, untimed + tokens)
+        _load_kernels(model, entrant, len(prompt))
+    else:
+        chunk = chunk or best_chunk(model, entrant.kind == "static", len(prompt))
+    empty = subject.empty(entrant.floor, untimed + tokens)
     gc.collect()
 
-    peak, decoder = Peak(device), TimedModel(model, entrant, room)
-    first = timed(lambda: decoder.read(prompt, size), device)
-    answer = [decoder.token]
-
-    def step() -> None:
-        decoder.step()
-        answer.append(decoder.token)
-
-    seconds = take_turns({"full": step, "empty": empty.step}, untimed + tokens, device)
+    peak, decoder = Peak(device), subject.decoder(entrant, room, chunk)
+    first = timed(lambda: decoder.read(prompt), device)
+    seconds = take_turns({"full": decoder.step, "empty": empty}, untimed + tokens, device)
     later, floor = seconds["full"][untimed:], seconds["empty"][untimed:]
-    job = JobResult(
+    usage = decoder.usage()
+    return JobResult(
         cache=entrant.name,
         context=len(prompt),
-        chunk=size,
+        chunk=min(decoder.chunk, len(prompt)),
         first_token_s=first,
         ms_per_token=1000 * median(later),
         empty_ms=1000 * median(floor),
         total_s=first + sum(later),
         peak_host_bytes=peak.host_bytes(),
         peak_device_bytes=peak.device_bytes(),
-        token_ids=torch.cat(answer).flatten().tolist()[: 1 + tokens],
+        prefill_cells=decoder.prefill_cells() if isinstance(decoder, EngineDecoder) else None,
+        cells=usage.cells,
+        hit_rate=usage.hit_rate,
+        token_ids=decoder.answer[: 1 + tokens],
     )
-    if entrant.kind != OURS:
-        return job
-    usage, cells = decoder.usage(), prefilled_cells(decoder.cache.streams.values())
-    return replace(job, prefill_cells=cells, cells=usage.cells, hit_rate=usage.hit_rate)
 
 
-def _load_kernels(model: Any, entrant: Entrant, context: int, chunk: int) -> None:
+def _load_kernels(model: Any, entrant: Entrant, context: int) -> None:
     """Some run only after a long past, and one layer can have that at once."""
     query_heads = text_config(model).num_attention_heads
     for heads, head_dim in set(layer_heads(model)):
         layer = RandomLayer(heads, query_heads // heads, head_dim, model.dtype, model.device)
         options = replace(entrant.options, selector=entrant.options.selector or "sketch")
-        stream = layer.stream(options, min(context, 4 * options.limit or chunk), chunk + 1)
-        stream(*layer.qkv(min(chunk, 1024)))
+        stream = layer.stream(
+            options, min(context, 4 * options.limit or _WARM_CHUNK), _WARM_CHUNK + 1
+        )
+        stream(*layer.qkv(min(context, _WARM_CHUNK)))
         stream(*layer.qkv(1))

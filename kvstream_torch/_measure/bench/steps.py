@@ -7,9 +7,9 @@ from typing import Protocol
 
 import torch
 
-from ..._stream.stream import KVStream
+from ..._stream.layer import Layer
+from ..._stream.stats import combined
 from ...kernels.layout import GROUP, sealed_groups
-from ..cells import decoded_cells
 from .entrants import Entrant, forget_graphs
 from .timing import CANNOT_RUN, WARM_UP, reason, take_turns
 
@@ -54,7 +54,7 @@ class Subject(Protocol):
     def contender(self, entrant: Entrant, context: int, steps: int) -> Contender:
         """A cache that holds `context` tokens, and can take `steps` more."""
 
-    def empty(self, compiled: bool, steps: int) -> Callable[[], object] | None:
+    def empty(self, floor: Entrant, steps: int) -> Callable[[], object] | None:
         """A step with no context."""
 
 
@@ -64,54 +64,58 @@ def measure_steps(
 ) -> list[StepFigures]:
     """With several `rounds`, a cache that is prefilled is prefilled that often."""
     forget_graphs(entrants)
-    turns, rows = WARM_UP + tokens, {}
-    contenders: dict[Entrant, Contender] = {}
-    prefills: dict[Entrant, list[float]] = {entrant: [] for entrant in entrants}
+    turns = WARM_UP + tokens
+    skipped: dict[str, str] = {}  # these are by the entrant's name
+    contenders: dict[str, Contender] = {}
+    prefills: dict[str, list[float]] = {entrant.name: [] for entrant in entrants}
     for entrant in [*entrants] * rounds:
-        if entrant in rows or (entrant in contenders and not prefills[entrant]):
+        if (name := entrant.name) in skipped or (name in contenders and not prefills[name]):
             continue
-        contenders.pop(entrant, None)
+        contenders.pop(name, None)
         try:
-            contenders[entrant] = subject.contender(entrant, context, turns)
+            contenders[name] = subject.contender(entrant, context, turns)
         except CANNOT_RUN as error:
-            rows[entrant] = StepFigures(entrant.name, context, skipped=reason(error))
+            skipped[name] = reason(error)
         else:
-            prefills[entrant] += filter(None, [contenders[entrant].prefill_s])
-    steps = {entrant.name: contender.step for entrant, contender in contenders.items()}
-    for compiled in {entrant.compiled for entrant in contenders}:
-        if empty := subject.empty(compiled, turns):
-            steps[f"empty {compiled}"] = empty
+            prefills[name] += filter(None, [contenders[name].prefill_s])
+    steps = {name: contender.step for name, contender in contenders.items()}
+    for floor in (entrant.floor for entrant in entrants if entrant.name in contenders):
+        if floor.name not in steps and (empty := subject.empty(floor, turns)):
+            steps[floor.name] = empty
     seconds = take_turns(steps, turns, subject.device)
     ms = {name: 1000 * median(each[WARM_UP:]) for name, each in seconds.items()}
-    for entrant, contender in contenders.items():
-        usage = contender.usage()
-        rows[entrant] = StepFigures(
-            cache=entrant.name,
+
+    def figures(entrant: Entrant) -> StepFigures:
+        if (name := entrant.name) in skipped:
+            return StepFigures(name, context, skipped=skipped[name])
+        usage = contenders[name].usage()
+        return StepFigures(
+            cache=name,
             context=context,
-            ms_per_token=ms[entrant.name],
-            empty_ms=ms.get(f"empty {entrant.compiled}"),
-            prefill_s=min(prefills[entrant], default=None),
+            ms_per_token=ms[name],
+            empty_ms=ms.get(entrant.floor.name),
+            prefill_s=min(prefills[name], default=None),
             device_bytes=usage.device_bytes,
             host_bytes=usage.host_bytes,
-            gb_per_s=usage.step_bytes / ms[entrant.name] / 1e6,
+            gb_per_s=usage.step_bytes / ms[name] / 1e6,
             hit_rate=usage.hit_rate,
             cells=usage.cells,
         )
-    return [rows[entrant] for entrant in entrants]
+
+    return list(map(figures, entrants))
 
 
-def streamed_usage(streams: Collection[KVStream], steps: int) -> Usage:
-    device = host = lookups = misses = 0
-    step_bytes = 0.0
-    for stream in streams:
-        stats, layout = stream.stats(), stream._options.layout(stream._head_dim)
-        assert stream._dtype
-        groups = sealed_groups(stream.length)
-        scanned = groups * layout.digest_bytes if 0 < stream._options.limit < stream.length else 0
-        raw = 2 * (stream.length - groups * GROUP) * layout.width * stream._dtype.itemsize
-        step_bytes += stream._kv_heads * (scanned + raw)
+def streamed_usage(layers: Collection[Layer], length: int, steps: int) -> Usage:
+    """Of layers with one sequence, which `steps` single tokens have brought to this length."""
+    lengths = range(length - steps + 1, length + 1)
+    window = sum(cells - GROUP * sealed_groups(cells) for cells in lengths) / steps
+    each, step_bytes, cells = [layer.stats() for layer in layers], 0.0, 0.0
+    for layer, stats in zip(layers, each, strict=True):
+        layout, raw = layer.store.layout, layer.store.window  # [rows, H, 2, WINDOW, width]
+        scanned = sealed_groups(length) * layout.digest_bytes * (0 < layer.options.limit < length)
+        step_bytes += raw.shape[1] * (scanned + 2 * window * layout.width * raw.dtype.itemsize)
         step_bytes += (stats.lookups + stats.misses) * layout.page_bytes / steps
-        device, host = device + stats.device_bytes, host + stats.host_bytes
-        lookups, misses = lookups + stats.lookups, misses + stats.misses
-    hit_rate = 1 - misses / lookups if lookups else None
-    return Usage(device, host, step_bytes, hit_rate, decoded_cells(streams, steps))
+        cells += (window + stats.lookups * layout.page / raw.shape[1] / steps) / len(layers)
+    total = combined(each)
+    hit_rate = total.hit_rate if total.lookups else None
+    return Usage(total.device_bytes, total.host_bytes, step_bytes, hit_rate, cells or None)
