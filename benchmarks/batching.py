@@ -72,7 +72,7 @@ def clients(model: Any, args: argparse.Namespace) -> str:
 
     alone, together = best({"one": asking(1), "many": asking(CLIENTS)}, args)
     one, many = args.tokens / alone, CLIENTS * args.tokens / together
-    return f"{one:.1f} tokens a second for one client, {many:.1f} for {CLIENTS}: {many / one:.2f} times"
+    return f"{one:.1f} tokens a second alone, {many:.1f} for {CLIENTS}: {many / one:.2f} times"
 
 
 def enabled(model: Any, args: argparse.Namespace) -> str:

@@ -16,6 +16,9 @@ from filelock import FileLock
 from kvstream_torch._base.ram import RamLimit, held_ram
 from kvstream_torch._reuse import files, writes
 from kvstream_torch._reuse.folder import Folder
+from kvstream_torch._run.generation import Generation
+from kvstream_torch._run.opening import choose_job, open_engine
+from kvstream_torch._run.sampling import Sampler, Sampling
 from tests.helpers import ROOT
 from tests.hf.models import build, prompt
 from tests.reuse.keeping import PATIENCE, Keeper, all_same, contents_of
@@ -36,6 +39,28 @@ def test_a_held_lock_delays_only_the_write(tmp_path):
         assert Keeper(keeper.model, tmp_path).find(old).length == 400  # nor does starting wait
         assert keeper.library.busy and len(stored(tmp_path, "*.prompt")) == 1
     keeper.library.flush()
+    assert len(stored(tmp_path, "*.prompt")) == 2
+
+
+def test_the_engine_answers_and_resumes_while_the_lock_is_held(tmp_path):
+    model, (old, new) = build("llama"), documents(2, 400)
+    opened = open_engine(model, choose_job(model, {}, context=512, reuse_ram=0), reuse_dir=tmp_path)
+
+    def answered(*asked):
+        generations = []
+        for ids, tokens in asked:
+            ids = ids[0].tolist()
+            generations.append(Generation(ids, tokens, Sampler(Sampling(temperature=0), ids)))
+            opened.engine.submit(generations[-1])
+        opened.engine.drain()
+        return [(each.reused, len(each.tokens)) for each in generations]
+
+    answered((old, 1))
+    opened.engine.library.flush()
+    with FileLock(tmp_path / "v4" / "lock"), warnings.catch_warnings(action="error"):
+        assert answered((old, 20), (new, 1)) == [(399, 20), (0, 1)]
+        assert len(stored(tmp_path, "*.prompt")) == 1
+    opened.close()
     assert len(stored(tmp_path, "*.prompt")) == 2
 
 

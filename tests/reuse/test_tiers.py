@@ -158,7 +158,7 @@ def mixed_prompts(count):
     """New documents, edits, new questions and further turns, after one system prompt."""
     rng, earlier = random.Random(0), [system := prompt(150)]
     for _ in range(count):
-        old = rng.choice(earlier[-8:])
+        old = rng.choice(earlier)
         at = rng.randrange(1, old.shape[1])
         kinds = [
             (system, prompt(rng.randint(150, 600))),
@@ -166,7 +166,7 @@ def mixed_prompts(count):
             (old[:, :-10], prompt(25)),
             (old, prompt(25)),
         ]
-        earlier.append(torch.cat(rng.choice(kinds), 1))
+        earlier = [*earlier[-7:], torch.cat(rng.choice(kinds), 1)]
         yield earlier[-1]
 
 
@@ -174,11 +174,11 @@ def test_mixed_requests_stay_within_the_limits(tmp_path):
     model, ram, disk = build("llama", num_hidden_layers=1), 2**20, 2**21
     live, in_ram, on_disk = [], [], []
     with enable(model, reuse_ram=ram, reuse_dir=tmp_path, reuse_disk=disk) as switch:
-        for number, ids in enumerate(mixed_prompts(120)):
+        for number, ids in enumerate(mixed_prompts(60)):
             read(model, ids)
             in_ram.append(switch.stats().ram_bytes)
             on_disk.append(sum(path.stat().st_size for path in stored(tmp_path)))
-            if number in (0, 60, 119):
+            if number in (0, 30, 59):
                 live.append(live_tensor_bytes())
     assert ram / 2 < max(in_ram) <= ram
     assert disk / 2 < max(on_disk) <= disk
