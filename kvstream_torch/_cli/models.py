@@ -13,17 +13,24 @@ from typing import Any
 import transformers
 from transformers.quantizers import AutoHfQuantizer
 
+from .._base.advice import shown_bytes
 from .._base.options import Options
-from .._base.ram import check_ram
+from .._base.ram import check_free_ram, check_ram
 from .._hf.cache import StreamingCache
+from .._hf.identity import mark_unchanging
 from .._measure.hardware import choose_device, choose_dtype
 from .._measure.plan import MemoryPlan, plan
 from .._memory.choose import choose
 from .._memory.cost import Job
 from .._memory.shapes import Shapes, auto_class, outline
+from .._memory.weights import Weights
 from .._stream.backends import choose_backend
+from .._text.answer import Ends
 from .compiling import compile_kernels
+from .gguf_file import OTHER_CHECKPOINT, GgufFile, located, names_gguf
 from .output import note
+
+_PARSING = JSONDecodeError, UnicodeDecodeError
 
 
 class Checkpoint:
@@ -33,11 +40,11 @@ class Checkpoint:
         self.device = choose_device(device)
         self.dtype = choose_dtype(dtype, self.device)
         self.name = str(Path(name).expanduser()) if name.startswith("~") else name
-        _check_name(name, Path(self.name))
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
-        with self._opening("configuration"):
-            config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+        self._gguf: GgufFile | None = None
+        self._place, self._file = self.name, dict[str, str]()  # as from_pretrained takes them
+        self._config = config = self._gguf_config() if names_gguf(self.name) else self._own_config()
         if config.is_encoder_decoder:
             raise ValueError(f"{name} is an encoder-decoder; choose a decoder-only model")
         with self._opening("architecture"):
@@ -46,15 +53,18 @@ class Checkpoint:
         self._shapes = Shapes(self.outline)
         self._streams = self._shapes.streams
         self.context: int = self._shapes.trained_context or sys.maxsize
+        self._tokenizer: Any = None
+        if self._gguf:
+            self._note_expansion(self._gguf.path.stat().st_size)
 
     def tokenizer(self) -> Any:
-        with self._opening("tokenizer"):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                self.name, trust_remote_code=False, model_max_length=sys.maxsize
-            )
-            if not tokenizer.encode("a", add_special_tokens=False):
-                raise ValueError("it has no vocabulary")
-        return tokenizer
+        if self._tokenizer is None:
+            with self._opening("tokenizer"):
+                unlimited = {"model_max_length": sys.maxsize}
+                self._tokenizer = self._read(transformers.AutoTokenizer, **unlimited)
+                if not self._tokenizer.encode("a", add_special_tokens=False):
+                    raise ValueError("it has no vocabulary")
+        return self._tokenizer
 
     def allow(self, tokens: int) -> None:
         """Makes `context` the length that the user asked for, even past the model's training."""
@@ -138,17 +148,69 @@ class Checkpoint:
         note(f"loading {self.name} on {self.device}, in {str(self.dtype).removeprefix('torch.')}")
         # Quantised weights are made on their device, and some kinds cannot move afterwards.
         placed = {"device_map": {"": self.device}} if self._quantisation else {}
-        with self._opening("weights"):
-            model = self._auto_class.from_pretrained(
-                self.name, dtype=self.dtype, trust_remote_code=False, **placed
-            )
+        if self._gguf:
+            model = self._load_gguf(self._gguf)
+        else:
+            with self._opening("weights"):
+                model = self._read(self._auto_class, dtype=self.dtype, **placed)
         self._streams = Shapes(model).streams  # loading settles the dtypes of a layer's own inputs
-        return (model if placed else model.to(self.device)).eval()
+        model = (model if placed else model.to(self.device)).eval()
+        mark_unchanging(model)  # a command owns its model
+        return model
 
     def warm_up(self, options: Options | list[Options], tokens: int) -> None:
         """Compiles every kernel that a job of up to `tokens` tokens will run. Call `load` first."""
         settings = options if isinstance(options, list) else [options]
         compile_kernels(settings, self._streams, self.dtype, self.device, tokens)
+
+    def _own_config(self) -> Any:
+        _check_name(self.name)
+        with self._opening("configuration"):
+            config = self._read(transformers.AutoConfig)
+            try:  # loading the model would skip one that does not parse, and its end tokens too
+                transformers.GenerationConfig.from_pretrained(self.name)
+            except OSError as error:
+                is_there = Path(self.name, "generation_config.json").exists()
+                if is_there or isinstance(error.__context__, _PARSING):
+                    raise
+        return config
+
+    def _gguf_config(self) -> Any:
+        path = located(self.name)
+        self._place, self._file = str(path.parent), {"gguf_file": str(path)}
+        with self._opening("configuration"):
+            self._gguf = GgufFile(path)
+            config = self._read(transformers.AutoConfig)
+            self._gguf.complete(config)
+        return config
+
+    def _note_expansion(self, stored: int) -> None:
+        if (loaded := Weights(self.outline).bytes(self.dtype)) > stored:
+            note(
+                f"note: transformers expands the weights of {self.name} as it loads them, from "
+                f"{shown_bytes(stored)} to {shown_bytes(loaded)} ({loaded / stored:.1f} times)"
+            )
+
+    def _read(self, kind: Any, **more: Any) -> Any:
+        return kind.from_pretrained(self._place, trust_remote_code=False, **self._file, **more)
+
+    def _load_gguf(self, file: GgufFile) -> Any:
+        """transformers keeps weights packed only on Apple's GPUs, so it is spared the attempt."""
+        check_free_ram(Weights(self.outline).bytes(self.dtype))  # on their way to a GPU too
+        tokenizer = self.tokenizer()
+        with self._opening("weights"):
+            model, report = self._read(
+                self._auto_class,
+                config=self._config,
+                dtype=self.dtype,
+                quantization_config=transformers.GgufConfig(dequantize=True),
+                output_loading_info=True,
+            )
+            if missing := sorted(report["missing_keys"]):
+                raise ValueError(f"transformers finds no {missing[0]} in it")
+        ends = Ends.of(tokenizer, model.generation_config).tokens | file.end_tokens(tokenizer)
+        model.generation_config.eos_token_id = sorted(ends)
+        return model
 
     @contextmanager
     def _opening(self, part: str) -> Iterator[None]:
@@ -157,14 +219,13 @@ class Checkpoint:
         except MemoryError:
             raise
         except Exception as error:  # the hub, safetensors and tokenizers each have their own kinds
-            raise ValueError(
-                f"cannot load the {part} of model {self.name}: {_fault(error)}"
-            ) from None
+            fault = f"{_first_sentence(error)}; {OTHER_CHECKPOINT}" if self._file else _fault(error)
+            raise ValueError(f"cannot load the {part} of model {self.name}: {fault}") from None
 
 
 def _fault(error: Exception) -> str:
     """The cause and the remedy. People edit config.json by hand, as when they add YaRN."""
-    if isinstance(parsing := error.__context__, JSONDecodeError | UnicodeDecodeError):
+    if isinstance(parsing := error.__context__, _PARSING):
         return f"{_first_sentence(error)} ({parsing}); mend it, and save it as plain UTF-8"
     if isinstance(error, KeyError):
         return f"transformers does not know {error}; check config.json, or upgrade transformers"
@@ -179,25 +240,8 @@ def _first_sentence(error: Exception) -> str:
     return re.split(r"\.(?:\s|$)|\n", text)[0]
 
 
-def _check_name(name: str, path: Path) -> None:
-    if _is_gguf(path):
-        raise ValueError(
-            f"{name} is in GGUF, llama.cpp's format, which kvstream does not read; give --model "
-            "the transformers checkpoint that it was made from, or a 4-bit one of that to save "
-            "memory"
-        )
-    if path.is_file():
+def _check_name(name: str) -> None:
+    if (path := Path(name)).is_file():
         raise ValueError(f"{name} is a file; give --model the folder that holds config.json")
     if name.startswith((".", "/", "~")) and not path.is_dir():
         raise ValueError(f"there is no folder {name}; give --model a folder or a hub name")
-
-
-def _is_gguf(path: Path) -> bool:
-    """A file, a folder with no other weights, or a hub name such as someone/model-GGUF:Q4_K_M."""
-    if path.is_file():
-        with path.open("rb") as file:
-            return path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"
-    if path.is_dir():
-        suffixes = {file.suffix.lower() for file in path.iterdir()}
-        return ".gguf" in suffixes and not suffixes & {".safetensors", ".bin"}
-    return bool(re.search(r"[-_.]gguf(:\w+)?$", path.name, re.IGNORECASE))

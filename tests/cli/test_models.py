@@ -74,16 +74,20 @@ def test_a_table_of_positions_cannot_be_exceeded(family, tmp_path):
     assert "lower --context" in error_of("generate", "--model", model, *LONG, "--context", 400)
 
 
-def test_gguf_is_refused_as_what_it_is(tmp_path, folder):
-    for name in ("model.gguf", "blob"):
-        (tmp_path / name).write_bytes(b"GGUF\x03\0\0\0")
-    shutil.copy(folder / "config.json", tmp_path)  # some GGUF repositories have one
-    hub_names = ("someone/Model-GGUF", "someone/Model-GGUF:Q4_K_M", "absent.gguf")
-    for name in (tmp_path / "model.gguf", tmp_path / "blob", tmp_path, *hub_names):
-        assert "llama.cpp's format" in error_of("plan", "--model", name, "--context", 9)
-    assert "is a file" in error_of("plan", "--model", folder / "config.json", "--context", 9)
-    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    assert json_of("plan", "--model", tmp_path, "--context", 9)["fits"]
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (b'{\n"eos_token_id": 5,\n}', "line 3"),
+        (b"\xef\xbb\xbf{}", "BOM"),
+        (b"\xff\xfe{\0}\0", "UTF-8"),
+    ],
+)
+def test_a_generation_config_that_does_not_parse_is_refused(text, words, tmp_path, folder):
+    shutil.copy(folder / "config.json", tmp_path)
+    assert json_of("plan", "--model", tmp_path, "--context", 9)["fits"]  # it may be absent
+    (tmp_path / "generation_config.json").write_bytes(text)
+    error = error_of("generate", "--model", tmp_path, *LONG)
+    assert "generation_config.json" in error and words in error
 
 
 def test_a_model_that_plan_accepts_as_one_that_sees_also_loads(tmp_path):
