@@ -44,7 +44,7 @@ class Schema:
     def standalone(self, part: dict[str, Any]) -> dict[str, Any]:
         """`part` as a schema of its own, with only the definitions that it leads to."""
         names: dict[str, str] = {}
-        targets = []
+        targets: list[Any] = []
 
         def renamed(inner: dict[str, Any]) -> dict[str, Any]:
             if (target := self.resolve(reference := inner.get("$ref", ""))) is None:

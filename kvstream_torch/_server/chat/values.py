@@ -15,6 +15,7 @@ BARE_KEY = r"""[^\s"'{}\[\](),<=](?:[^\n"'{}\[\],<=]|\b'\b)*"""
 _MARK = re.escape(GEMMA_QUOTE)
 _LOOSE = re.compile(
     rf"""{_MARK}(?P<raw>.*?){_MARK}
+    | (?<==)"(?P<argument>(?:\\.|[^\\])*?)"(?=\s*[,)])
     | "(?P<quoted>(?:\\.|[^"\\])*+)"
     | '(?P<single>(?:\\.|[^\\])*?)'(?=\s*(?:[,:)\]}}]|\Z))  # some models leave inner ones bare
     | (?<=[\[,])\s*(?P<call>[\w.:/-]+)\((?=\s*\)|[^()=]*=)
@@ -55,7 +56,7 @@ def _as_json(found: re.Match[str]) -> str:
     match found.lastgroup, found[found.lastgroup or 0]:
         case "raw", text:
             return json.dumps(text)
-        case "quoted" | "single", text:
+        case "argument" | "quoted" | "single", text:
             text = _ESCAPE.sub(lambda each: _MENDED_ESCAPES.get(each[0], each[0]), text)
             return json.dumps(json.loads(f'"{text}"', strict=False))
         case "call", name:

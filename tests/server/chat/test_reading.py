@@ -134,6 +134,7 @@ def test_a_forced_argument_may_mention_its_closing_tag():
             gemma("call:put{rest:{Due date:~May~,dc:x:None}}"),
             {"Due date": "May", "dc:x": None},
         ),
+        ("lfm2", lfm2('[put(rest="say "hi" twice")]'), 'say "hi" twice'),
         ("lfm2", lfm2("[put(rest='sed -n '1,9p' f.py\n')]"), "sed -n '1,9p' f.py\n"),
         (
             "lfm2",
