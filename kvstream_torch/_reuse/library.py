@@ -42,7 +42,7 @@ class Found:
     marks: list[int] = field(default_factory=list)  # later lengths at which to take a checkpoint
 
 
-class _Opened(NamedTuple):
+class _Checked(NamedTuple):
     """A stored prompt whose files have been checked."""
 
     length: int
@@ -216,10 +216,10 @@ class Library:
             self._ram.clear()
         found, on_disk = None, 0
         with self._unless_unreadable():
-            opened, on_disk = yield from self._fetched(scope, tokens)
+            checked, on_disk = yield from self._fetched(scope, tokens)
             # RAM may have gained the same prompt meanwhile.
-            if opened and is_worth_loading(opened.length, self._reach(scope, tokens)):
-                found = yield from self._loaded(scope, tokens[: opened.length], opened)
+            if checked and is_worth_loading(checked.length, self._reach(scope, tokens)):
+                found = yield from self._loaded(scope, tokens[: checked.length], checked)
         found = found or (yield from with_memory(partial(self._held, scope, tokens)))
         match = self._match(scope, tokens)
         shared = max(match.shared if match else 0, on_disk)
@@ -247,24 +247,24 @@ class Library:
         checkpoint = holder.checkpoints[match.reach] if holder and holder.checkpoints else {}
         return Found(match.reach, snapshots, checkpoint)
 
-    def _fetched(self, scope: Scope, tokens: np.ndarray) -> Steps[tuple[_Opened | None, int]]:
+    def _fetched(self, scope: Scope, tokens: np.ndarray) -> Steps[tuple[_Checked | None, int]]:
         """As `DiskTier.fetch`."""
         if not (self._disk and self._writes):
             return None, 0
         disk, options, held = self._disk, self._layer_options, self._reach(scope, tokens)
         unwritten, patience = self._writes.worth_waiting_for(scope, tokens, held)
 
-        def fetch() -> tuple[_Opened | None, int]:
+        def fetch() -> tuple[_Checked | None, int]:
             wait(unwritten, patience)
-            return disk.fetch(scope, tokens, held, partial(_opened, options))
+            return disk.fetch(scope, tokens, held, partial(_checked, options))
 
         fetched = yield from result_of(self._background.start(fetch))
         self.tend()
         return fetched
 
-    def _loaded(self, scope: Scope, tokens: np.ndarray, opened: _Opened) -> Steps[Found]:
+    def _loaded(self, scope: Scope, tokens: np.ndarray, checked: _Checked) -> Steps[Found]:
         """Holds it for other requests too."""
-        length, layers, checkpoint = opened
+        length, layers, checkpoint = checked
         whole = yield from loaded(layers, self._destinations(), self._background)
         cut = yield from with_memory(lambda: {i: each.cut(length) for i, each in whole.items()})
         with _unless_memory_is_short():
@@ -304,10 +304,10 @@ class Library:
         return {index: cache.contents.layers[index].options for index in cache.streams}
 
 
-def _opened(options: Mapping[int, Options], match: Match[files.Stored]) -> _Opened:
+def _checked(options: Mapping[int, Options], match: Match[files.Stored]) -> _Checked:
     layers = files.read_layers(match.prefix, match.reach, options)
     checkpoint = files.read_checkpoint(match.holder, match.reach) if match.holder else None
-    return _Opened(match.reach, layers, checkpoint)
+    return _Checked(match.reach, layers, checkpoint)
 
 
 @contextmanager
