@@ -107,8 +107,8 @@ def plan(
     sizes = {"context": context, "batch": batch, "rows": parallel, "chunk": prefill_chunk}
     sizes |= {"resident": options.pop("resident", None)}
     sizes |= {"reuse_ram": reuse_ram, "reuse_device": reuse_device}
-    settings = choose_dtype(named, place), Options.parse(**options), not weights.loaded
-    return _planned(least_job(Shapes(model), weights, machine, *settings, **sizes))
+    job = Shapes(model), weights, machine, choose_dtype(named, place), Options.parse(**options)
+    return _planned(least_job(*job, sizes, copies_weights=not weights.loaded))
 
 
 def _planned(least: Job) -> MemoryPlan:

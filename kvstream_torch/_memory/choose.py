@@ -1,6 +1,6 @@
 """Choosing the sizes that the user did not give, from the memory at hand."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,6 +39,7 @@ def choose(
     *,
     dtype: torch.dtype | None = None,
     device: torch.device | None = None,
+    drafts: bool = True,
     copies_weights: bool = False,
     **sizes: int | str | None,
 ) -> Job:
@@ -46,12 +47,14 @@ def choose(
 
     `sizes` are context, rows, chunk, resident, ram, reuse_ram and reuse_device; those that are None
     or missing are chosen. A model on the meta device needs the `dtype` and `device` that it will
-    have. `copies_weights` says that the caller would still speed up its linear layers.
+    have. `drafts` and `copies_weights`, to speed up linear layers, are wishes: the job's sizes say
+    whether there is room for them.
     """
     weights, dtype = Weights(model), dtype or model.dtype
     held = weights.bytes(dtype) if weights.loaded else 0
     machine = Machine.here(model, device or model.device, held)
-    job = least_job(Shapes(model), weights, machine, dtype, options, copies_weights, **sizes)
+    wishes = {"drafts": drafts, "copies_weights": copies_weights}
+    job = least_job(Shapes(model), weights, machine, dtype, options, sizes, **wishes)
     if not job.fits:
         raise MemoryError(shortfall(job))
     return grown(job)
@@ -63,8 +66,9 @@ def least_job(
     machine: Machine,
     dtype: torch.dtype,
     options: Options,
-    copies_weights: bool,
-    **sizes: int | str | None,
+    sizes: Mapping[str, int | str | None],
+    drafts: bool = True,
+    copies_weights: bool = False,
 ) -> Job:
     """With the given sizes, and the least of the others."""
     given = {
@@ -76,9 +80,11 @@ def least_job(
         given["resident"] = round_up(given["resident"], options.page)
     if "rows" in given:
         given["rows"] = max(given["rows"], given.get("batch", 1))
-    copies = copies_weights and machine.device is None and dtype == torch.float32
-    fixed = frozenset(given) | (set() if copies else {"copies_weights"})
-    blank = Job(shapes, weights, machine, dtype, options, Sizes(*[0] * 7), fixed)
+    if not drafts:
+        given["drafts"] = False
+    if not (copies_weights and machine.device is None and dtype == torch.float32):
+        given["copies_weights"] = False
+    blank = Job(shapes, weights, machine, dtype, options, Sizes(), frozenset(given))
     return shrunk(blank.changed(**given))
 
 
@@ -92,6 +98,7 @@ def shrunk(job: Job) -> Job:
         "reuse_ram": NO_LIMIT,
         "reuse_device": 0,
         "spare": 0,
+        "drafts": False,
         "copies_weights": False,
     }
     return job.changed(**{name: size for name, size in least.items() if name not in job.given})
@@ -102,6 +109,7 @@ def grown(job: Job) -> Job:
     chunk = _GPU_CHUNK if job.gpu else _CPU_CHUNK
     job = _raised(job, "context", range(1, (job.shapes.trained_context or _ANY_CONTEXT) + 1))
     job = _raised(job, "copies_weights", [True])
+    job = _raised(job, "drafts", [True])
     job = _raised(job, "rows", range(1, FEW_ROWS + 1))
     job = _raised(job, "chunk", doublings(LEAST_CHUNK, min(_FAIR_CHUNK, chunk)))
     if job.gpu:  # on a CPU, tokens would take the RAM that more rows need

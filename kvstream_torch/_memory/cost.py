@@ -10,6 +10,8 @@ import torch
 from .._base.advice import shown_bytes
 from .._base.options import Options
 from .._base.ram import available_ram
+from .._hf.rows.shared import STEP_TOKENS
+from .._hf.rows.slab import DRAFT_TOKENS
 from .._hf.support import layer_devices
 from .._stream.store import GROWTH
 from ..kernels.layout import GROUP, MAX_QUERIES, round_up, sealed_groups
@@ -17,12 +19,9 @@ from .shapes import Shapes
 from .streams import StreamCost, reading_bytes, stream_cost
 from .weights import Weights
 
-MOST_DRAFTED = 8  # tokens that a decoding row may add to its own
-_WIDTH = 1 + MOST_DRAFTED
 USABLE = 0.95  # of a GPU; the driver and the allocator's gaps take the rest
 _CHECKPOINTS = 4  # of its other layers, that a sequence needs to be resumed. More are a bonus
 _KEPT_MARGIN = 1.05  # for a kept prompt's windows, tables and tokens
-_LOGIT_COPIES = 2  # in float32, beside the model's own
 
 
 class Machine(NamedTuple):
@@ -49,15 +48,16 @@ def _free_bytes(gpu: torch.device) -> int:
 
 @dataclass(frozen=True)
 class Sizes:
-    context: int  # tokens in the longest sequence
-    rows: int
-    chunk: int
-    resident: int
-    ram: int  # the limit on what running and kept sequences hold together
-    reuse_ram: int
-    reuse_device: int
+    context: int = 0  # tokens in the longest sequence
+    rows: int = 0
+    chunk: int = 0
+    resident: int = 0
+    ram: int = 0  # the limit on what running and kept sequences hold together
+    reuse_ram: int = 0
+    reuse_device: int = 0
     batch: int = 1  # sequences of `context` tokens that must fit at once
     spare: int = 0  # tokens that the rows can hold between them, beyond those
+    drafts: bool = False  # there is room to check them
     copies_weights: bool = False
 
     @property
@@ -123,35 +123,44 @@ class Job:
     @cached_property
     def _streams(self) -> StreamCost:
         room = round_up(self.sizes.context, GROWTH)
-        return stream_cost(self.shapes.streams, self.options, self.dtype, room, _WIDTH, self.gpu)
+        return stream_cost(
+            self.shapes.streams, self.options, self.dtype, room, MAX_QUERIES, self.gpu
+        )
 
     @cached_property
     def cost(self) -> Cost:
-        shapes, sizes, options, dtype = self.shapes, self.sizes, self.options, self.dtype
-        gpu, streams = self.gpu, self._streams
-        context, rows, width = sizes.context, sizes.rows, _WIDTH
-        chunk = min(sizes.chunk, context)
+        shapes, sizes, streams = self.shapes, self.sizes, self._streams
+        context, dtype = sizes.context, self.dtype
         groups = sizes.batch * self._groups + sizes.spare // GROUP
-        state = shapes.other_layers(context, dtype)
-        each_layer = (reading_bytes(s, options, dtype, chunk, context) for s in {*shapes.streams})
-        prefill = shapes.activations(chunk, context, dtype, gpu, max(each_layer, default=0))
-        logits = width * shapes.config.vocab_size * (dtype.itemsize + 4 * _LOGIT_COPIES)
-        step = shapes.activations(width, context, dtype, gpu, streams.step)
-        kept_on_gpu = min(sizes.reuse_device, sizes.reuse_ram) if gpu else 0
+        records = shapes.draft_records(dtype) if sizes.drafts else 0
+        kept_on_gpu = min(sizes.reuse_device, sizes.reuse_ram) if self.gpu else 0
         kept = -(-sizes.capacity // context) if sizes.reuse_ram else 0
         return Cost(
             weights=self.weights.bytes(dtype),
             weight_copy=self.weights.copied_bytes if sizes.copies_weights else 0,
-            prefill=int(self.overrun * (prefill + state + self.weights.unpacking_bytes(dtype))),
-            decoding=int(self.overrun * rows * (step + logits)),
-            other_layers=rows * shapes.other_layers(context, dtype, margin=MAX_QUERIES),
-            pools=rows * streams.row,
+            prefill=int(self.overrun * self._prefill_bytes()),
+            decoding=int(self.overrun * self._decoding_bytes()),
+            other_layers=sizes.rows * shapes.other_layers(context, dtype, MAX_QUERIES) + records,
+            pools=sizes.rows * streams.row,
             sketches=groups * streams.group_device,
             kept_sketches=max(kept_on_gpu - self.kept_sketch_bytes, 0),
             pages=groups * streams.group_ram,
-            checkpoints=kept * _CHECKPOINTS * state,
+            checkpoints=kept * _CHECKPOINTS * shapes.other_layers(context, dtype),
             slack=streams.slack_ram,
         )
+
+    def _prefill_bytes(self) -> int:
+        """One chunk at a time, however many rows there are. It works on a copy of its state."""
+        shapes, dtype, context = self.shapes, self.dtype, self.sizes.context
+        chunk = min(self.sizes.chunk, context)
+        layers = (reading_bytes(s, self.options, dtype, chunk, context) for s in {*shapes.streams})
+        peak = shapes.activations(chunk, context, dtype, self.gpu, max(layers, default=0))
+        return peak + shapes.other_layers(context, dtype) + self.weights.unpacking_bytes(dtype)
+
+    def _decoding_bytes(self) -> int:
+        drafted = (DRAFT_TOKENS if self.shapes.mixers else STEP_TOKENS) * self.sizes.drafts
+        scratch = drafted * self._streams.step // MAX_QUERIES
+        return max(self.sizes.rows, drafted) * self.shapes.step_bytes(self.dtype) + scratch
 
     @property
     def totals(self) -> tuple[int, int]:
@@ -198,6 +207,8 @@ class Job:
         if sizes.rows > 1:
             held += f", {sizes.rows} requests at once with {sizes.capacity:,} between them"
         parts = [held, f"chunks of {sizes.chunk:,}, pools of {sizes.resident:,}"]
+        if not sizes.drafts and "drafts" not in self.given:
+            parts.append("no room for drafts")
         if math.isfinite(self.machine.ram) or "ram" in self.given:
             kept = f", {shown_bytes(sizes.reuse_ram)} of it for kept prompts"
             parts.append(f"up to {shown_bytes(sizes.ram)} of RAM{kept if sizes.reuse_ram else ''}")

@@ -9,6 +9,7 @@ import torch
 import transformers
 from transformers.cache_utils import CacheLayerMixin
 
+from .._hf.rows.slab import DRAFT_TOKENS
 from .._hf.support import (
     head_shape,
     is_indexed,
@@ -24,6 +25,9 @@ from . import recurrent
 from .positions import most_positions, trained_context
 
 _FLOAT32 = 4
+_LOGIT_COPIES = 2  # in float32, while tokens are sampled
+_STATE_COPIES = 3  # while a recurrent layer takes a step
+_CONVOLUTION_RECORDS = 12  # a slab's records, as multiples of the state of a kernel of 4
 _MLP_WIDTHS = ("intermediate_size", "shared_intermediate_size", "ffn_dim", "n_inner")
 
 
@@ -99,6 +103,17 @@ class Shapes:
         values += sum((min(n, context) + margin) * each for n, each in self._windows)
         values += self._indexers * self._indexer_keys(context) * self._indexer("head_dim")
         return values * dtype.itemsize + self._recurrent * _FLOAT32
+
+    def draft_records(self, dtype: torch.dtype) -> int:
+        """The recurrent states after each drafted token, and convolutions' inputs, for all rows."""
+        inputs = _CONVOLUTION_RECORDS * self._convolved * dtype.itemsize
+        return DRAFT_TOKENS * self._recurrent * _FLOAT32 + inputs
+
+    def step_bytes(self, dtype: torch.dtype) -> int:
+        """For a token of a decoding pass: its logits, and copies of one recurrent layer's state."""
+        logits = _largest(self.config, "vocab_size") * (dtype.itemsize + _LOGIT_COPIES * _FLOAT32)
+        state = _STATE_COPIES * max(map(recurrent.state_values, self.mixers), default=0) * _FLOAT32
+        return token_bytes(self.config, dtype, state) + logits
 
     def _indexer(self, *names: str) -> int:
         """A setting of the model's own indexer, under either family's prefix, or 0."""

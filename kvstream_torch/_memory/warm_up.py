@@ -65,4 +65,5 @@ def _rechosen(job: Job, overrun: float) -> Job:
 
 
 def _buffers(job: Job) -> tuple[int, ...]:
-    return job.sizes.context, job.sizes.rows, job.sizes.chunk, job.sizes.resident
+    sizes = job.sizes
+    return sizes.context, sizes.rows, sizes.chunk, sizes.resident, sizes.drafts

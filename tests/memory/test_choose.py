@@ -25,8 +25,8 @@ def llama():
 
 def on_a_gpu(model, gib, **given):
     machine = cost.Machine(int(gib * GIB * cost.USABLE), 32 * GIB)
-    settings = machine, torch.bfloat16, Options(), False
-    least = least_job(Shapes(model), Weights(model, elsewhere=True), *settings, **given)
+    settings = machine, torch.bfloat16, Options()
+    least = least_job(Shapes(model), Weights(model, elsewhere=True), *settings, given)
     assert least.fits
     return grown(least)
 
