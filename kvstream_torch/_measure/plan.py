@@ -10,8 +10,9 @@ from transformers import PreTrainedConfig
 from .._base.advice import flag, setting, shown_bytes
 from .._base.options import Options, parse_bytes, parse_size
 from .._memory.choose import grown, least_job
-from .._memory.cost import USABLE, Job, Machine
+from .._memory.cost import Job
 from .._memory.growth import NO_LIMIT
+from .._memory.machine import USABLE, Machine
 from .._memory.recurrent import fusing_package
 from .._memory.remedy import LOSSLESS, lacking, longest_context, most_rows, remedy, with_four_bits
 from .._memory.shapes import Shapes, outline

@@ -7,7 +7,7 @@ import torch
 
 from .._base.options import Options, parse_bytes, parse_size
 from ..kernels.layout import GROUP, round_up
-from .cost import Job, Machine, Sizes
+from .cost import Job, Sizes
 from .growth import (
     FEW_ROWS,
     LEAST_CHUNK,
@@ -18,6 +18,7 @@ from .growth import (
     largest,
     pool_sizes,
 )
+from .machine import Machine
 from .remedy import shortfall
 from .shapes import Shapes
 from .weights import Weights
@@ -52,7 +53,7 @@ def choose(
     """
     weights, dtype = Weights(model), dtype or model.dtype
     held = weights.bytes(dtype) if weights.loaded else 0
-    machine = Machine.here(model, device or model.device, held)
+    machine = Machine.here(model, device or model.device, held).agreed(model, held)
     wishes = {"drafts": drafts, "copies_weights": copies_weights}
     job = least_job(Shapes(model), weights, machine, dtype, options, sizes, **wishes)
     if not job.fits:

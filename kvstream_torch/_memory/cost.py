@@ -9,41 +9,17 @@ import torch
 
 from .._base.advice import shown_bytes
 from .._base.options import Options
-from .._base.ram import available_ram
 from .._hf.rows.shared import STEP_TOKENS
 from .._hf.rows.slab import DRAFT_TOKENS
-from .._hf.support import layer_devices
 from .._stream.store import GROWTH
 from ..kernels.layout import GROUP, MAX_QUERIES, round_up, sealed_groups
+from .machine import Machine
 from .shapes import Shapes
 from .streams import StreamCost, reading_bytes, stream_cost
 from .weights import Weights
 
-USABLE = 0.95  # of a GPU; the driver and the allocator's gaps take the rest
 _CHECKPOINTS = 4  # of its other layers, that a sequence needs to be resumed. More are a bonus
 _KEPT_MARGIN = 1.05  # for a kept prompt's windows, tables and tokens
-
-
-class Machine(NamedTuple):
-    """Usable bytes, those that loaded weights already take among them."""
-
-    device: int | None  # None when the model runs in RAM
-    ram: float  # infinite where the system does not say
-
-    @classmethod
-    def here(cls, model: Any, device: torch.device, held: int) -> Self:
-        """`held` is the bytes of weights that are loaded. Layers on several GPUs use them all."""
-        if device.type != "cuda":
-            return cls(None, available_ram() + held)
-        gpus = {each for each in layer_devices(model).values() if each.type == "cuda"} or {device}
-        free = sum(map(_free_bytes, gpus))
-        # Weights that nearly fill a card have shown that they fit, and need no margin.
-        return cls(int(max(USABLE * (held + free), held + 0.8 * free)), available_ram())
-
-
-def _free_bytes(gpu: torch.device) -> int:
-    cached = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
-    return torch.cuda.mem_get_info(gpu)[0] + cached
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from .._hf.support import (
 from .._hf.traits import looped_layers
 from .._stream.warm_up import AttentionShape
 from . import recurrent
+from .machine import tensor_parallel_ranks
 from .positions import most_positions, trained_context
 
 _FLOAT32 = 4
@@ -52,6 +53,7 @@ class Shapes:
     def __init__(self, model: Any) -> None:
         self.model, self.config = model, text_config(model)
         self.query_heads = _largest(self.config, "num_attention_heads") or 1  # Mamba has none
+        self._ranks = tensor_parallel_ranks(model)  # each holds its share of the heads
         self.trained_context, self.positions = trained_context(model), most_positions(model)
         self.streams: list[AttentionShape] = []  # one for each streamed layer
         self._windows: list[tuple[int, int]] = []  # of other attention layers: tokens, values each
@@ -61,6 +63,7 @@ class Shapes:
         for index, layer in zip([*range(len(layers) - len(looped)), *looped], layers, strict=True):
             if isinstance(layer, CacheLayerMixin):
                 heads, size = head_shape(self.config, index)
+                heads = max(heads // self._ranks, 1)
                 size, latent = latents.get(index, (size, 0))
                 if is_streamed(layer, self.config):
                     own = [part for part in modules if getattr(part, "layer_idx", None) == index]
@@ -89,7 +92,7 @@ class Shapes:
         members = setting("num_key_value_groups")  # it can differ between layers
         return AttentionShape(
             kv_heads=heads,
-            query_heads=members * heads if members else self.query_heads,
+            query_heads=members * heads if members else max(self.query_heads // self._ranks, 1),
             head_dim=size,
             indexed=is_indexed(layer, self.config),
             softcap=bool(setting("attn_logit_softcapping")),

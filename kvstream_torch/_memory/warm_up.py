@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import torch
 
-from .._base.ram import is_out_of_memory, process_bytes
+from .._base.ram import available_ram, held_ram, is_out_of_memory, process_bytes
 from .choose import grown, shrunk
 from .cost import Job
 from .remedy import shortfall
@@ -36,7 +36,7 @@ def checked(job: Job, start: Callable[[Job], Engine], device: torch.device) -> t
                 job = _rechosen(job, _RETREAT)
         else:
             started, overrun = _buffers(job), working / (job.cost.prefill + job.cost.decoding)
-            job = _rechosen(job, overrun) if overrun > 1 else job
+            job = _rechosen(_with_ram_left(job), max(overrun, 1))
             if _buffers(job) == started:
                 return job, engine
             del engine
@@ -55,6 +55,14 @@ def _measured(job: Job, start: Callable[[Job], Engine], device: torch.device) ->
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     earlier = process_bytes("VmHWM") - process_bytes("VmRSS")
     return start(job), process_bytes("VmHWM") - process_bytes("VmRSS") - earlier
+
+
+def _with_ram_left(job: Job) -> Job:
+    """Loading the model and compiling its kernels take RAM that no prediction has."""
+    cost = job.cost
+    built = 0 if job.gpu else cost.weights + cost.weight_copy + cost.pools + cost.other_layers
+    ram = min(job.machine.ram, available_ram() + held_ram() + built)
+    return job.changed(machine=job.machine._replace(ram=ram))
 
 
 def _rechosen(job: Job, overrun: float) -> Job:

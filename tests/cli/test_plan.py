@@ -6,6 +6,7 @@ import pytest
 import transformers
 
 from kvstream_torch import plan
+from kvstream_torch._memory import machine
 from tests.cli.running import error_of, json_of, kvstream
 from tests.hf.models import tiny
 from tests.memory.models import LLAMA_8B, QWEN_9B
@@ -48,7 +49,7 @@ def test_weights_that_do_not_fit_are_named_beside_what_four_bits_would_hold(tmp_
 @pytest.mark.parametrize("command", [("generate", "--prompt", "Hi"), ("serve", "--port", 0)])
 def test_a_job_that_will_not_fit_is_refused_before_the_model_loads(folder, command, monkeypatch):
     monkeypatch.delattr("kvstream_torch._cli.models.Checkpoint.load")
-    monkeypatch.setattr("kvstream_torch._memory.cost.available_ram", lambda: 2**19)
+    monkeypatch.setattr(machine, "available_ram", lambda: 2**19 - machine.held_ram())
     assert "of RAM where 512 KiB" in error_of(*command, "--model", folder, "--device", "cpu")
 
 

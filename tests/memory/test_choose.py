@@ -8,7 +8,7 @@ import torch
 from kvstream_torch import plan
 from kvstream_torch._base.advice import naming_flags
 from kvstream_torch._base.options import Options
-from kvstream_torch._memory import cost
+from kvstream_torch._memory import machine
 from kvstream_torch._memory.choose import choose, grown, least_job
 from kvstream_torch._memory.shapes import Shapes, outline
 from kvstream_torch._memory.weights import Weights
@@ -24,8 +24,8 @@ def llama():
 
 
 def on_a_gpu(model, gib, **given):
-    machine = cost.Machine(int(gib * GIB * cost.USABLE), 32 * GIB)
-    settings = machine, torch.bfloat16, Options()
+    card = machine.Machine(int(gib * GIB * machine.USABLE), 32 * GIB)
+    settings = card, torch.bfloat16, Options()
     least = least_job(Shapes(model), Weights(model, elsewhere=True), *settings, given)
     assert least.fits
     return grown(least)
@@ -118,7 +118,7 @@ def test_a_refusal_names_the_limit_that_is_too_low_and_no_format(monkeypatch):
     assert "give ram='2m', or keep to" in refusal(ram="1m")
     with naming_flags():
         assert "give --ram 2m, or keep to" in refusal(ram="1m")
-    monkeypatch.setattr(cost, "available_ram", lambda: 32 * MIB)
+    monkeypatch.setattr(machine, "available_ram", lambda: 16 * MIB - machine.held_ram())
     assert "; give rows=" in refusal(rows=64)
 
 

@@ -39,7 +39,7 @@ def warmed_up(greed, **given):
 
 def test_a_right_prediction_changes_nothing():
     job, started = warmed_up(0.99)
-    assert started == [job]
+    assert [each.cost.on_device for each in started] == [job.cost.on_device]
 
 
 @pytest.mark.parametrize("greed", [1.3, 4])  # the first passes, and the second runs out of memory
