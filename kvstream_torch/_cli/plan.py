@@ -67,29 +67,22 @@ def _refusal(
 
 
 def _print_memory(plan: "MemoryPlan") -> None:
-    on_device = {
-        "weights": plan.weights_bytes,
-        "copy of the weights": plan.weight_copy_bytes,
-        "working memory (estimated)": plan.prefill_bytes,
-        "sliding and recurrent layers": plan.other_layers_bytes,
-        "pools, sketch and window": plan.cache.device_bytes,
-        "kept prompts (at most)": plan.kept_device_bytes,
+    parts = {  # on the device, and in RAM
+        "weights": (plan.weights_bytes, 0),
+        "copy of the weights": (plan.weight_copy_bytes, 0),
+        "working memory (estimated)": (plan.prefill_bytes, 0),
+        "sliding and recurrent layers": (plan.other_layers_bytes, plan.checkpoint_bytes),
+        "cache": (plan.cache.device_bytes, plan.cache.host_bytes),
+        "further requests' tokens": (plan.others.device_bytes, plan.others.host_bytes),
+        "further kept prompts": (plan.kept_device_bytes, 0),
+        "total": (plan.device_bytes, plan.ram_bytes),
+        "available": (plan.device_limit or 0, plan.ram_limit or 0),
     }
-    rows: list[tuple[str, int | None, int | None]]
-    if gpu := plan.device_limit is not None:
-        rows = [(name, size, None) for name, size in on_device.items() if size]
-    else:
-        rows = [(name, None, size) for name, size in on_device.items() if size]
-    rows += [
-        ("store", None, plan.cache.host_bytes),
-        *([("checkpoints", None, plan.checkpoint_bytes)] if plan.checkpoint_bytes else []),
-        ("total", plan.device_bytes, plan.ram_bytes),
-        ("available", plan.device_limit, plan.ram_limit),
-    ]
-    first = 0 if gpu else 1
+    gpu = plan.device_limit is not None
+    rows = {name: sizes if gpu else (sum(sizes),) for name, sizes in parts.items() if any(sizes)}
     print_table(
-        ("MiB", *("GPU", "RAM")[first:]),
-        ((name, *(None if n is None else mib(n) for n in sizes[first:])) for name, *sizes in rows),
+        ("MiB", "GPU", "RAM") if gpu else ("MiB", "RAM"),
+        ((name, *(mib(n) if n else None for n in sizes)) for name, sizes in rows.items()),
     )
 
 

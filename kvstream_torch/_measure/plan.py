@@ -50,6 +50,7 @@ class MemoryPlan:
     weight_copy_bytes: int  # that the commands make on a CPU, to decode faster
     prefill_bytes: int  # an estimate of the peak of one chunk and one decoding pass
     cache: CacheBytes  # the streamed layers, as `stats()` would report them
+    others: CacheBytes  # room for the tokens of further requests
     other_layers_bytes: int  # sliding windows and recurrent states, on the device
     checkpoint_bytes: int  # copies of those in RAM, from which a kept prompt resumes
     kept_device_bytes: int  # the most that kept prompts hold on a GPU
@@ -114,8 +115,8 @@ def plan(
 
 def _planned(least: Job) -> MemoryPlan:
     changes, job = remedy(least), grown(least) if least.fits else least
-    sizes, alone = job.sizes, job.changed(spare=0)
-    cost, (device_bytes, ram_bytes) = alone.cost, alone.totals
+    sizes, alone, (device_bytes, ram_bytes) = job.sizes, job.changed(spare=0), job.totals
+    cost = alone.cost
     small = with_four_bits(least) if changes is None else None
     helps = small and (not job.weights_fit or remedy(small) is not None)
     return MemoryPlan(
@@ -139,6 +140,7 @@ def _planned(least: Job) -> MemoryPlan:
         weight_copy_bytes=cost.weight_copy,
         prefill_bytes=cost.prefill + cost.decoding,
         cache=CacheBytes(cost.pages + cost.slack, cost.pools + cost.sketches),
+        others=CacheBytes(job.cost.in_ram - cost.in_ram, job.cost.on_device - cost.on_device),
         other_layers_bytes=cost.other_layers,
         checkpoint_bytes=cost.checkpoints,
         kept_device_bytes=cost.kept_sketches,

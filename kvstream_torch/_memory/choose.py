@@ -124,12 +124,12 @@ def grown(job: Job) -> Job:
 
 
 def _with_ram_limits(job: Job) -> Job:
-    """Kept prompts get half of the limit, or more if the rows' own tokens need it."""
+    """Kept prompts get half of the limit, or more if a whole context needs it."""
     if "ram" not in job.given:
         job = job.changed(ram=int(min(max(RAM_SHARE * job.ram_left, job.sequence_ram), NO_LIMIT)))
     if "reuse_ram" in job.given:
         return job
-    ram, own = job.sizes.ram, job.kept_prompt_bytes * job.sizes.capacity / job.sizes.context
+    ram, own = job.sizes.ram, job.sizes.batch * job.kept_prompt_bytes
     half = ram // 2 if ram < NO_LIMIT else 0
     return job.changed(reuse_ram=int(min(max(half, _LEAST_REUSE_RAM, own), ram)))
 

@@ -34,7 +34,7 @@ def is_fused(mixer: Any, gpu: bool) -> bool:
     return gpu and find_spec(fusing_package(mixer)) is not None
 
 
-class Scratch(NamedTuple):
+class MixerScratch(NamedTuple):
     """A mixer pads its input to whole blocks of tokens."""
 
     block: int = 1
@@ -45,7 +45,7 @@ class Scratch(NamedTuple):
         return self.first_block_bytes + (tokens - 1) // self.block * self.later_block_bytes
 
 
-def measure_scratch(mixer: Any, hidden_size: int, dtype: torch.dtype) -> Scratch:
+def measure_scratch(mixer: Any, hidden_size: int, dtype: torch.dtype) -> MixerScratch:
     """Runs a mixer that is on the meta device, and follows its tensors. No formula would do,
     since the scratch differs many times over between releases of transformers."""
     mixer, block = deepcopy(mixer).to(dtype).eval(), getattr(mixer, "chunk_size", _DELTA_BLOCK)
@@ -57,7 +57,7 @@ def measure_scratch(mixer: Any, hidden_size: int, dtype: torch.dtype) -> Scratch
         return live.peak
 
     two, three = peak(2 * block), peak(3 * block)  # one block alone is spared some copies
-    return Scratch(block, 2 * two - three, three - two)
+    return MixerScratch(block, 2 * two - three, three - two)
 
 
 class _LiveBytes(TorchDispatchMode):

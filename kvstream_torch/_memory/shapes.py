@@ -77,7 +77,7 @@ class Shapes:
         self._indexers = sum(getattr(part, "indexer", None) is not None for part in modules)
         self.mixers = recurrent.mixers(model)
         self._recurrent = sum(map(recurrent.state_values, self.mixers))
-        self._scratch: dict[torch.dtype, recurrent.Scratch | None] = {}
+        self._scratch: dict[torch.dtype, recurrent.MixerScratch | None] = {}
         self._convolved = sum(  # a convolution keeps as many inputs as it has weights
             part.weight.numel()
             for part in modules
@@ -147,10 +147,10 @@ class Shapes:
         mask = widest * (1 + size)
         return chunk * (token_bytes(config, dtype, mixing // chunk) + mask)
 
-    def mixer_scratch(self, dtype: torch.dtype, gpu: bool) -> recurrent.Scratch | None:
+    def mixer_scratch(self, dtype: torch.dtype, gpu: bool) -> recurrent.MixerScratch | None:
         """What a recurrent layer takes while it reads a chunk. None if that cannot be measured."""
         if not self.mixers or recurrent.is_fused(self.mixers[0], gpu):
-            return recurrent.Scratch()
+            return recurrent.MixerScratch()
         if dtype not in self._scratch:
             try:
                 mixer = recurrent.mixers(outline(self.model.config))[0]

@@ -8,6 +8,7 @@ import transformers
 from kvstream_torch import plan
 from kvstream_torch._memory import machine
 from tests.cli.running import error_of, json_of, kvstream
+from tests.helpers import ROOT
 from tests.hf.models import tiny
 from tests.memory.models import LLAMA_8B, QWEN_9B
 
@@ -34,7 +35,7 @@ def test_four_users_and_a_model_in_four_bits(tmp_path):
     said = verdict_on(
         QWEN_9B, tmp_path, "--context", "128k", "--batch", 4, "--device-memory", "24g"
     )
-    assert "4 x 131,072 tokens" in said and "It fits" in said and "checkpoints" in said
+    assert "4 x 131,072 tokens" in said and "It fits" in said and "recurrent layers" in said
     said = verdict_on(QWEN_9B, tmp_path, "--bits", 4, "--device-memory", "12g")
     assert re.search(r"1 x 262,144 tokens.*memory: 262,144 tokens in a request", said, re.DOTALL)
 
@@ -82,3 +83,15 @@ def test_a_size_with_no_unit_is_pointed_out(folder):
     command = ("plan", "--model", folder, "--context", 99, "--reuse-ram", 0, "--device-memory")
     assert "--device-memory 24 means 24 bytes" in kvstream(*command, 24).err
     assert "bytes" not in kvstream(*command, "24g").err
+
+
+def test_the_manuals_four_bit_weights_are_planned_run_and_resumed(folder, tmp_path, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs" / "memory.md").read_text("utf-8")
+    program = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    exec(program.replace("meta-llama/Llama-3.1-8B-Instruct", str(folder)), {})
+    assert "counted at 4 bits" in kvstream("plan", "--model", "4-bit", "--context", 99).out
+    command = ("generate", "--model", "4-bit", "--prompt", "Chapter. " * 35, "--max-new-tokens", 2)
+    first, second = (json_of(*command, "--reuse-dir", "prompts") for _ in range(2))
+    assert first["reused_tokens"] == 0 and second["reused_tokens"] >= 300
