@@ -246,12 +246,15 @@ class Engine:
 
     def _admit(self) -> None:
         """In order of arrival, but for those that wait for the disk or for another's reading."""
-        running = len(self._running())
+        running, loading = len(self._running()), 0
         for each in [each for each in self._entered if each.row < 0]:
-            if running >= self._most:
+            if running >= self._most or loading >= self._most:
                 return
             try:
-                if each.leader or not self._has_start(each):
+                if each.leader:
+                    continue
+                if not self._has_start(each):
+                    loading += 1
                     continue
                 self._open_row(each, alone=not running)
             except Exception as error:
@@ -504,6 +507,8 @@ class Engine:
         self._check_device(error)
         if not is_out_of_memory(error):
             self._fail(each, error)
+        elif self.library.busy:  # RAM will come back, and the others go on meanwhile
+            return
         elif not self._makes_room(error, spared=each):
             if running and each.can_wait:
                 self._most = running

@@ -54,6 +54,10 @@ class Engines:
             self._anatomy = form, Anatomy(self.new_cache().contents)
         return self._anatomy[1]
 
+    def release(self) -> None:
+        """Frees the graphs and their buffers."""
+        self._kept = None
+
     def new_cache(self) -> StreamingCache:
         options = asdict(self._job.options)
         return StreamingCache(self._model, trust_hooks=self.state.trust_hooks, **options)

@@ -108,7 +108,8 @@ class Switch:
         """Forgets every prompt, in RAM and in `reuse_dir`."""
         with self._lock:
             self._library.clear()
-            self._idle = None
+            if self._idle:
+                self._idle.release()
 
     def disable(self) -> None:
         """Gives the model its own `generate` back, and frees the memory. The folder stays."""

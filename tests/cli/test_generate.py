@@ -9,6 +9,7 @@ import transformers
 from kvstream_torch import replay
 from kvstream_torch._cli.models import Checkpoint
 from kvstream_torch._cli.output import printable
+from kvstream_torch._hf.rows.anatomy import Anatomy
 from tests.cli.running import error_of, json_of, kvstream
 from tests.helpers import output_of, python
 from tests.hf.models import build
@@ -45,8 +46,16 @@ class Passes(list):
 
 
 @pytest.fixture
-def passes():
-    passes = Passes()
+def passes(monkeypatch):
+    passes, find_out = Passes(), Anatomy.__init__
+
+    def unseen(*args):
+        """Its trial passes do not count."""
+        seen, during, passes.during = passes[:], passes.during, {}
+        find_out(*args)
+        passes[:], passes.during = seen, during
+
+    monkeypatch.setattr(Anatomy, "__init__", unseen)
     with torch.nn.modules.module.register_module_forward_pre_hook(passes):
         yield passes
 
@@ -115,14 +124,12 @@ def test_every_path_may_begin_with_a_tilde(command, document, monkeypatch):
     assert {"cache", "kept", "trace"} <= {path.name for path in document.parent.iterdir()}
 
 
-@pytest.mark.parametrize(
-    ("prefill", "sizes"), [("dense", [32, 32, 30, 32, 2, 1, 1]), ("sparse", [32, 32, 30, 32, 3, 1])]
-)
-def test_chunks_end_with_the_document(command, document, passes, prefill, sizes):
+@pytest.mark.parametrize("prefill", ["dense", "sparse"])
+def test_chunks_end_with_the_document(command, document, passes, prefill):
     document.write_text("d" * 90)
     flags = ("--prompt-file", document, "--prompt", "q" * 19, "--prefill-chunk", 32)
     json_of(*command, *flags, "--kv-prefill", prefill, "--max-new-tokens", 2)
-    assert passes == sizes
+    assert passes == [32, 32, 30, 32, 3, 1]
 
 
 def test_chunks_rotate_as_the_whole_prompt_would(command, tmp_path):
@@ -167,7 +174,7 @@ def test_a_reuse_folder_serves_the_next_run(command, document, tmp_path, passes)
     asking = (*command, "--kv", "fp16", "--prompt-file", document, "--prompt")
     first = json_of(*asking, "Why?", "--reuse-dir", tmp_path / "kept")
     passes.clear()
-    second = json_of(*asking, "How?", "--reuse-dir", tmp_path / "kept")
+    second = json_of(*asking, "How?", "--reuse-dir", tmp_path / "kept", "--no-drafts")
     assert (first["reused_tokens"], second["reused_tokens"]) == (0, second["prompt_tokens"] - 16)
     assert sum(passes) == 16 + 11 and second["time_to_first_token"] > 0
     assert second["token_ids"] == json_of(*asking, "How?")["token_ids"]

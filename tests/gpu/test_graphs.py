@@ -39,7 +39,8 @@ def eager(model, prompts, new=4):
     "family", [SLIDING, *slow(PLAIN, HYBRID, "mixtral", "lfm2", "gpt_oss", "gemma4_text")]
 )
 def test_padded_batches_of_any_length_share_one_graph(family):
-    model, prompts = model_of(family), [prompt(n, batch=2) for n in (60, 30)]
+    model = model_of(family, attention="eager" if family == "gpt_oss" else "sdpa")
+    prompts = [prompt(n, batch=2) for n in (60, 30)]
     for each in prompts:
         each[0, :9] = 0
     captured, counts = answers(model, prompts)

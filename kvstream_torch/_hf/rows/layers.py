@@ -62,7 +62,8 @@ class PackedLayer(cache_utils.DynamicLayer):
             )
         elif self.latent or k.shape == v.shape:
             _, heads, size = k.shape
-            form = k.dtype, k.device, self.latent, self._rank * heads % self._all_heads
+            first_head = 0 if self.latent else self._rank * heads % self._all_heads
+            form = k.dtype, k.device, self.latent, first_head
             self.shape = LayerShape(self.options, heads, size, *form)
             out = q.new_zeros(*q.shape[:2], call_sizes(size, self.latent, expansion)[1])
         else:
