@@ -104,7 +104,8 @@ class Session:
         """Refuses now what the cache would refuse, and what the memory would not hold. A chat gets
         the longest context that fits."""
         args, checkpoint = self.args, self.checkpoint
-        sizes = given_sizes(args) | ({} if reuse_options(args) else {"reuse_ram": 0})
+        sizes = given_sizes(args) | {"drafts": args.drafts}
+        sizes |= {} if reuse_options(args) else {"reuse_ram": 0}
         job = checkpoint.choose(self.options, **sizes | {"context": length})
         if args.chat:
             job = checkpoint.choose(self.options, **sizes)

@@ -47,6 +47,7 @@ def open_engine(
     reuse_dir: StrPath | None = None,
     reuse_disk: Size = None,
     warm_up: bool = False,
+    drafts: bool = True,
     **wishes: bool,
 ) -> Opened:
     """`warm_up` measures a pass, and lowers the job's sizes if they prove too large. The `wishes`
@@ -58,7 +59,9 @@ def open_engine(
         contents, sizes = StreamingCache(model, **asdict(job.options)).contents, job.sizes
         library = open_library(contents, job, reuse_dir, reuse_disk)
         shape = sizes.rows, sizes.context, sizes.chunk
-        engine = Engine(Anatomy(contents), state, library, *shape, **wishes)
+        engine = Engine(
+            Anatomy(contents), state, library, *shape, drafts=drafts and sizes.drafts, **wishes
+        )
         if warm_up:
             engine.warm_up()
         return engine

@@ -69,7 +69,13 @@ def enable(
             "this model is already enabled; call model.generate.switch.disable() first"
         )
     StreamingCache(model, **options)  # refuses a model or an option now, and not in a request
-    sizes = {"chunk": chunk, "ram": ram, "reuse_ram": reuse_ram, "reuse_device": reuse_device}
+    sizes: dict[str, Any] = {
+        "chunk": chunk,
+        "ram": ram,
+        "reuse_ram": reuse_ram,
+        "reuse_device": reuse_device,
+    }
+    sizes |= {"drafts": False}  # `generate` chooses the tokens
     job = choose_job(model, options, **sizes, rows=1, context=context)
     contents = StreamingCache(model, **asdict(job.options)).contents
     library = open_library(contents, job, reuse_dir, reuse_disk)
