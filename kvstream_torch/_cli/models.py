@@ -3,7 +3,7 @@
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from json import JSONDecodeError
@@ -15,11 +15,10 @@ from transformers.quantizers import AutoHfQuantizer
 
 from .._base.advice import shown_bytes
 from .._base.options import Options
-from .._base.ram import check_free_ram, check_ram
+from .._base.ram import check_free_ram
 from .._hf.cache import StreamingCache
 from .._hf.identity import mark_unchanging
 from .._measure.hardware import choose_device, choose_dtype
-from .._measure.plan import MemoryPlan, plan
 from .._memory.choose import choose
 from .._memory.cost import Job
 from .._memory.shapes import Shapes, auto_class, outline
@@ -100,20 +99,6 @@ class Checkpoint:
                 f"the quantised weights of {self.name} cannot load here: {_first_sentence(error)}"
             ) from None
 
-    def plan(
-        self,
-        options: Options,
-        tokens: int,
-        chunk: int | None = None,
-        rows: int = 1,
-        reuse: Mapping[str, Any] | None = None,
-    ) -> MemoryPlan:
-        """`reuse` has the --reuse flags that were given. With none, no prompt is kept."""
-        settings: dict[str, Any] = {"dtype": self.dtype, "device": self.device, **asdict(options)}
-        limits = (reuse or {"reuse_ram": 0}).items()
-        settings |= {name: size for name, size in limits if name in ("reuse_ram", "reuse_device")}
-        return plan(self.outline, tokens, parallel=rows, prefill_chunk=chunk, **settings)
-
     def choose(self, options: Options, **sizes: Any) -> Job:
         """Refuses now what the cache would refuse, and what the memory would not hold."""
         self.check_options(options)
@@ -121,23 +106,12 @@ class Checkpoint:
         place: dict[str, Any] = {"dtype": self.dtype, "device": self.device}
         return choose(self.outline, options, **place, copies_weights=True, **sizes)
 
-    def check_fits(
-        self,
-        options: Options,
-        tokens: int,
-        beside_dense: bool = False,
-        chunk: int | None = None,
-        rows: int = 1,
-        reuse: Mapping[str, Any] | None = None,
-    ) -> MemoryPlan:
-        """Refuses now what the cache would refuse, and what the memory would not hold."""
-        self.check_options(options)
-        self.check_machine(options)
-        if not (needs := self.plan(options, tokens, chunk, rows, reuse)).fits:
-            raise MemoryError(needs.summary)
+    def check_fits(self, options: Options, tokens: int, beside_dense: bool = False) -> None:
+        """For one sequence, and perhaps a dense cache of it too."""
+        sizes = {"context": tokens, "rows": 1, "resident": options.resident, "reuse_ram": 0}
+        job = self.choose(options, **sizes, drafts=False)
         if beside_dense and self.device.type == "cpu":
-            check_ram(needs.ram_bytes + self.dense_bytes(tokens))
-        return needs
+            check_free_ram(job.totals[1] - job.cost.weight_copy + self.dense_bytes(tokens))
 
     def dense_bytes(self, tokens: int) -> int:
         """What a DynamicCache holds for the layers that we stream."""
