@@ -26,7 +26,7 @@ def test_a_rows_result_depends_on_neither_the_other_rows_nor_the_weights_type(ou
 def test_a_model_computes_what_it_did(spare_ram, capsys):
     exact = torch.nn.Linear(32, 48).bfloat16().float()
     model = torch.nn.Sequential(exact, torch.nn.Linear(48, 5, bias=False), torch.nn.Linear(5, 3))
-    inputs = [torch.randn(32, rows, 1).permute(1, 2, 0) for rows in (1, 6, MOST_ROWS + 1)]
+    inputs = [torch.randn(32, rows, 1).permute(1, 2, 0) for rows in (1, 6, MOST_ROWS[torch.float32] + 1)]
     expected = list(map(model, inputs))
     speed_up_linears(model, spare_ram)
     torch.testing.assert_close(list(map(model, inputs)), expected)
@@ -35,3 +35,12 @@ def test_a_model_computes_what_it_did(spare_ram, capsys):
     assert ("no RAM is left" in capsys.readouterr().err) == (not spare_ram)
     with pytest.raises(RuntimeError, match="shapes"):
         model(torch.zeros(1, 16))
+
+
+@pytest.mark.skipif(not has_feature("avx2"), reason="other processors keep torch's product")
+def test_a_bfloat16_layer_rounds_once_and_needs_no_copy():
+    layer, x = torch.nn.Linear(64, 48).bfloat16(), torch.randn(3, 64).bfloat16()
+    exact = x.double() @ layer.weight.double().T + layer.bias.double()
+    speed_up_linears(layer, spare_ram=0)
+    assert layer.forward.args[1].data_ptr() == layer.weight.data_ptr()
+    torch.testing.assert_close(layer(x), exact.bfloat16(), atol=0, rtol=2**-7)
