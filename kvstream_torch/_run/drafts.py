@@ -73,7 +73,7 @@ def token_cost(model: Any) -> float:
         config.get(name) for name in ("num_local_experts", "num_experts", "n_routed_experts")
     ):
         return 0.3
-    return 0.12 if model.device.type == "cpu" else 0.04
+    return 0.16 if model.device.type == "cpu" else 0.04
 
 
 def worth_checking(
