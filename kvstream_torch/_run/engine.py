@@ -175,7 +175,7 @@ class Engine:
     def drain(self) -> None:
         """Until there is nothing to do. After Ctrl-C every generation is cancelled."""
         try:
-            while not self._closed and self.step():
+            while not self._closed and self._step_or_shed():
                 pass
         except KeyboardInterrupt:
             self.cancel_all()
@@ -502,6 +502,22 @@ class Engine:
                 each.alone_until = each.held + len(given.tokens)
             if each.row >= 0 and not each.is_whole:
                 self._set_back(each)
+
+    def _step_or_shed(self) -> bool:
+        """An allocation that fails outside any pass costs at most the newest request."""
+        try:
+            return self.step()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            if self._makes_room(error):
+                return True
+            if self._arrived:
+                (newest := self._arrived.pop()).error = error
+                self._report(newest, "failed", begun=False)
+            elif self._entered:
+                self._fail(self._entered[-1], error)
+            return bool(self._arrived or self._entered)
 
     def _not_admitted(self, each: Progress, error: Exception, running: int) -> None:
         self._check_device(error)

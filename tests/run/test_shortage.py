@@ -97,3 +97,17 @@ def test_a_chunk_that_does_not_fit_is_halved(monkeypatch):
     with pytest.warns(UserWarning, match="tokens at a time"):
         (generation,) = run(engine, Scripted(ids(700)))
     generation.check(tiny("llama"))
+
+
+def test_an_allocation_that_fails_between_passes_costs_only_the_newest_request(monkeypatch):
+    engine, errors = engine_for(tiny("llama"), **EXACT), ERRORS[2:]
+    first, second = Scripted(ids(20), 9), Scripted(ids(30), 9)
+
+    def tend():
+        if second.tokens and errors:
+            raise errors.pop()
+
+    monkeypatch.setattr(engine.library, "tend", tend)
+    run(engine, first, second)
+    first.check(tiny("llama"))
+    assert second.error is ERRORS[2]
