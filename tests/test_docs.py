@@ -17,7 +17,7 @@ TEXT = "\n".join(page.read_text("utf-8") for page in PAGES)
 BLOCKS = re.findall(r"```python\n(.*?)```", TEXT, re.DOTALL)
 
 
-# tests/cli/test_walkthrough.py runs those that name a model, and tests/vllm those that need vLLM.
+# tests/cli/test_plan.py runs those that name a model, and tests/vllm those that need vLLM.
 @pytest.mark.parametrize("code", [c for c in BLOCKS if not re.search("Llama-3.1|vllm", c)], ids=len)
 def test_python_blocks_run(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
