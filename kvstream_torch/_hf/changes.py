@@ -1,4 +1,4 @@
-"""Copies of a layer's state, so that a change to several layers can be taken back."""
+"""How a change to transformers' own layers can be taken back."""
 
 import warnings
 from collections.abc import Iterator
@@ -48,6 +48,40 @@ def detached(state: State, deferred: bool = False) -> State:
                 )
             safe[name] = _cloned(value)
     return safe
+
+
+class DeferredStates:
+    """New recurrent states, which stand in for the old ones until a pass ends. So no copy is needed
+    to undo the pass."""
+
+    def __init__(self, layers: list[Any]) -> None:
+        self._layers = layers
+        self._old: dict[tuple[int, int], Tensor] = {}  # by layer, and number within it
+
+    def takes(self, layer: int, number: int) -> bool:
+        return getattr(self._layers[layer], "recurrent_states", {}).get(number) is not None
+
+    def replace(self, layer: int, number: int, new: Tensor | list[Tensor]) -> Tensor:
+        states = self._layers[layer].recurrent_states
+        old = self._old.setdefault((layer, number), states[number])
+        states[number] = (new if isinstance(new, Tensor) else new[-1]).to(old).view_as(old)
+        return states[number]
+
+    def covers_all(self) -> bool:
+        """Some models' kernels write the cache's own state, and hand in no new one."""
+        return all(
+            self._old.get((index, number), new).data_ptr() != new.data_ptr()
+            for index, layer in enumerate(self._layers)
+            for number, new in getattr(layer, "recurrent_states", {}).items()
+            if new is not None
+        )
+
+    def writes(self) -> Iterator[Change]:
+        """In place, as transformers would, since a graph may hold the address."""
+        for (layer, number), old in self._old.items():
+            states = self._layers[layer].recurrent_states
+            yield partial(old.copy_, states[number])
+            yield partial(states.__setitem__, number, old)
 
 
 def put_back(layer: Any, state: State) -> Change:

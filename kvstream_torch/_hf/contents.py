@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import CacheLayerMixin
+from transformers.cache_utils import Cache, CacheLayerMixin
 
 from .._base.options import Options
 from .._base.tensors import working_on
@@ -16,7 +16,7 @@ from .._stream.commit import Change, attempt, commit
 from .._stream.lockstep import Lockstep
 from .._stream.snapshot import Snapshot
 from .._stream.stream import KVStream, unite
-from .changes import detached, put_back
+from .changes import DeferredStates, detached, put_back
 from .history import History
 from .identity import ModelState, Origin
 from .layers import StreamedLayer
@@ -212,7 +212,8 @@ class Contents:
         passes = self.passes
         self.unite()
         held = self.rows if start else []
-        current.deferred = {} if start and not self.records_past else None
+        defers, deferred = bool(start) and not self.records_past, DeferredStates(self.layers)
+        current.deferred = deferred if defers else None
 
         def end() -> None:
             passes.current = None
@@ -227,42 +228,15 @@ class Contents:
             if not start:
                 self.unite()
             if tokens == 1:
-                self._steps_defer = self._deferred_all(current)
+                self._steps_defer = deferred.covers_all()
             moves = [change for rows in held for change in rows.completion()]
-            return [*moves, *self._state_writes(current), end]
+            return [*moves, *deferred.writes(), end]
 
         if not start:  # the batch size and dtype are then free again
             return self._change(run, end, partial(self._empty, True))
-        stock = self._restoring(tokens == 1 and self._steps_defer and current.deferred is not None)
+        stock = self._restoring(tokens == 1 and defers and self._steps_defer)
         streams = [partial(rows.return_to, start) for rows in held]
         self._change(run, end, *streams, partial(self.history.forget, start), *stock)
-
-    def defer_state(self, state: Any, layer: int, number: int) -> Tensor | None:
-        """Lets a new recurrent state stand in for the old one until the pass ends, so that no copy
-        is needed to undo the pass. Returns None if it cannot."""
-        current, states = self.passes.current, self.layers[layer].recurrent_states
-        if current is None or current.deferred is None or states[number] is None:
-            return None
-        old = current.deferred.setdefault((layer, number), states[number])
-        states[number] = (state if isinstance(state, Tensor) else state[-1]).to(old).view_as(old)
-        return states[number]
-
-    def _deferred_all(self, current: Pass) -> bool:
-        """Some models' kernels write the cache's own state, and they hand in no new one."""
-        deferred = current.deferred or {}
-        return all(
-            (old := deferred.get((index, number))) is not None and old.data_ptr() != new.data_ptr()
-            for index, layer in enumerate(self.layers)
-            for number, new in getattr(layer, "recurrent_states", {}).items()
-            if new is not None
-        )
-
-    def _state_writes(self, current: Pass) -> Iterator[Change]:
-        """In place, as transformers would, since a graph may hold the address."""
-        for (layer, number), old in (current.deferred or {}).items():
-            states = self.layers[layer].recurrent_states
-            yield partial(old.copy_, states[number])
-            yield partial(states.__setitem__, number, old)
 
     def reserve(self, tokens: int, recapture: bool) -> None:
         tokens, history = max(tokens, self.passes.reserved), self.history
@@ -367,3 +341,8 @@ class Contents:
         for layer in self.streamed:
             layer.take_back()
         self.passes.lent = False
+
+
+def is_ours(value: object) -> bool:
+    """Whether it is a StreamingCache, for the modules that that class itself needs."""
+    return isinstance(value, Cache) and isinstance(getattr(value, "contents", None), Contents)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .cache import StreamingCache
 from .identity import unwrapped
-from .layered import LayeredCache
 from .rotary import regime, rotary_changes, rotate_as
 from .seams import install_rotary
 from .traits import arguments_of, keyword_of
@@ -51,7 +51,7 @@ def feed(
     if attention_mask is not None:
         attention_mask = attention_mask.to(device)
         positions = (attention_mask.long().cumsum(1) - 1).clamp(min=0)[:, -count:]
-    ours = isinstance(cache, LayeredCache)
+    ours = isinstance(cache, StreamingCache)
     held = cache.contents.length if ours else 0
     if not ours and rotary_changes(model):
         held = int(cache.get_seq_length())

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from .contents import Contents
 from .forward import has_tensor
-from .layered import LayeredCache
 from .support import refusal
 from .traits import CACHE_KEYWORDS, offset_holder
 
@@ -30,7 +29,7 @@ def begin(contents: Contents, model: Any) -> None:
 
 
 def prefill(
-    cache: LayeredCache,
+    cache: Any,
     own: Callable[..., Any],
     model: Any,
     ids: Tensor,

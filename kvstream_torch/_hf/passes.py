@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._base.tensors import pinned_for
+from .changes import DeferredStates
 
 
 class Pass:
@@ -14,8 +15,7 @@ class Pass:
     def __init__(self, on_device: bool, causal: int = 1) -> None:
         self.on_device = on_device  # the host's lengths must not be used, as in a CUDA graph
         self.causal = causal  # how many of the last tokens' outputs are read, or 0 for all
-        # Recurrent states that are written only when the pass ends, by their layer and number.
-        self.deferred: dict[tuple[int, int], Tensor] | None = None
+        self.deferred: DeferredStates | None = None
         self.unread = 0  # handles that no attention has been through yet
         self.padding: Tensor | None = None  # bool [batch, tokens], as a model's indexer saw it
         self.plan: tuple[Any, Any] | None = None  # a mask, and what the first layer read in it

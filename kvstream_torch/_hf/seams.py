@@ -19,9 +19,9 @@ from transformers import (
 
 from . import generation
 from .attention import attend
+from .contents import is_ours
 from .forward import run_pass
 from .latent import expand_unless_ours
-from .layered import LayeredCache
 from .masks import make_mask
 from .rotary import call_rotary, rotary_classes
 from .support import latent_modules
@@ -97,7 +97,7 @@ def _drive(own: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _sample(own: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Greedy and sampled decoding: the one loop that only ever adds a token to each row."""
-    cache: Any = _ours(kwargs.values())
+    cache = _ours(kwargs.values())
     if cache is not None and cache.contents.driver is not None:
         cache.contents.driver.expect_steps(kwargs["generation_config"].max_length)
     return own(model, *args, **kwargs)
@@ -132,17 +132,17 @@ def _speculate(own: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     return own(model, *args, **kwargs)
 
 
-def _ours(values: Iterable[Any]) -> LayeredCache | None:
+def _ours(values: Iterable[Any]) -> Any:
     for value in values:
-        if isinstance(value, LayeredCache):
+        if is_ours(value):
             return value
     return None
 
 
-def _named(kwargs: dict[str, Any], keyword: str) -> LayeredCache | None:
+def _named(kwargs: dict[str, Any], keyword: str) -> Any:
     """Our cache under any of its names, moved to the one that the model takes."""
     for name in CACHE_KEYWORDS:
-        if isinstance(cache := kwargs.get(name), LayeredCache):
+        if is_ours(cache := kwargs.get(name)):
             kwargs[keyword] = kwargs.pop(name)
             return cache
     return None

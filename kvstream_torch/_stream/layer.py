@@ -118,10 +118,10 @@ class Layer:
         try:
             kernels.resolve(pool, selection)
             kernels.fetch(store, pool, selection)
+            kernels.attend(store, pool, call.query, selection, call.out)
         except BaseException:  # a slot may be assigned and not filled
             commit([pool.empty])
             raise
-        kernels.attend(store, pool, call.query, selection, call.out)
 
     def _absorbed(self, call: Attention, attend: Callable[[Attention], None]) -> None:
         assert call.expansion is not None
@@ -192,6 +192,7 @@ class Layer:
             if first >= unasked:
                 query = replace(call.query, q=q[:, :, asked])
                 selection = selector.pick(step, query, call.reader)
+                selection.misses.counts.zero_()  # or attend might fetch an earlier step's
                 store.kernels.attend(store, self.pool, query, selection, call.out[:, asked])
 
     def extend(self, row: int, past: int, k: Tensor, v: Tensor) -> None:

@@ -79,6 +79,22 @@ def test_a_models_graph_advances_all_layers_at_once(family):
             cache.streams[0].truncate(3)
 
 
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_models_eager_step_does_not_wait(padded):
+    model, ids = model_of(), prompt(43, batch=2).cuda()
+    ids[0, : 9 * padded] = 0
+    cache = StreamingCache(model, **SPARSE)
+
+    def call(start, end):
+        mask = {"attention_mask": ids[:, :end] != 0} if padded else {}
+        with card.counting() as counts:
+            model(ids[:, start:end], past_key_values=cache, **mask)
+        return counts.waited_at
+
+    assert call(0, 40) or not padded  # a prompt's mask is read
+    assert not any(call(position, position + 1) for position in range(40, 43))
+
+
 def test_a_graph_of_drafts_outlives_other_shapes_and_rejections_launch_nothing():
     qkv = random_qkv(420, backend="triton")
     ours, theirs = (packed_cache(2, 512, backend="triton", **SPARSE) for _ in range(2))

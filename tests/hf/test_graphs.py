@@ -6,17 +6,12 @@ import pytest
 import torch
 import transformers
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.overrides import TorchFunctionMode
 
-from kvstream_torch import KVStream, StreamingCache
-from kvstream_torch._stream import equal_rows
+from kvstream_torch import StreamingCache
+from kvstream_torch._stream import lockstep
 from kvstream_torch._stream.positions import Positions
 from tests.helpers import SPARSE, needs_gpu, relative_error, same_bits
 from tests.hf.models import build, generate, generated_logits, logits, prompt, tiny
-
-# Each of these reads a tensor's values on the host, or makes a shape of them.
-WAITING = {"item", "tolist", "numpy", "cpu", "equal", "nonzero", "masked_select", "unique"}
-WAITING |= {"__bool__", "__int__", "__float__", "__index__", "__contains__", "is_nonzero"}
 
 
 @pytest.fixture(autouse=True)
@@ -86,9 +81,9 @@ def test_a_captured_generate_does_not_ask_the_device_for_lengths(monkeypatch):
         steps.append(len(waits))
         return scores
 
-    wait = Positions.synchronize
-    monkeypatch.setattr(Positions, "synchronize", lambda own: waits.append(1) or wait(own))
-    monkeypatch.setattr(equal_rows, "is_capturing", lambda device: bool(inside))
+    wait = Positions.report
+    monkeypatch.setattr(Positions, "report", lambda own: waits.append(1) or wait(own))
+    monkeypatch.setattr(lockstep, "is_capturing", lambda device: bool(inside))
     config = transformers.CompileConfig(fullgraph=True, backend=capturing, mode=None)
     config._compile_all_devices = True
     cache = StreamingCache(model, **SPARSE)
@@ -112,44 +107,6 @@ def test_a_compiled_pass_that_stopped_between_layers_is_noticed():
     cache.streams[0].append(torch.randn(1, 2, 1, 32), torch.randn(1, 2, 1, 32))
     with pytest.raises(RuntimeError, match="between layers"):
         logits(torch.compile(model, backend="aot_eager", fullgraph=True), cache, prompt(1))
-
-
-class Calls(TorchFunctionMode):
-    def __init__(self):
-        super().__init__()
-        self.names = set()
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.names.add(function.__name__)
-        if function.__name__ == "__getitem__":
-            index = args[1] if isinstance(args[1], tuple) else args[1:]
-            if any(torch.is_tensor(part) and part.dtype == torch.bool for part in index):
-                self.names.add("masked_select")
-        return function(*args, **kwargs or {})
-
-
-@pytest.mark.parametrize("padded", [False, True])
-def test_a_step_reads_no_tensor_on_the_host(padded, monkeypatch):
-    """The CPU kernels read through numpy, so the stream's step is hidden from the watch here.
-    tests/kernels/test_launches.py watches that step with the Triton kernels."""
-    model, ids = tiny(), padded_prompt(404, padded)
-    cache, attend = StreamingCache(model, **SPARSE), KVStream._attend
-
-    def unwatched(*args):
-        with torch._C.DisableTorchFunction():
-            return attend(*args)
-
-    def call(start, end):
-        mask = {"attention_mask": ids[:, :end] != 0} if padded else {}
-        with Calls() as calls:
-            model(ids[:, start:end], past_key_values=cache, **mask)
-        return calls.names
-
-    monkeypatch.setattr(KVStream, "_attend", unwatched)
-    call(0, 200)
-    assert not padded or call(200, 400) & WAITING  # the watch does see a prefill wait
-    for position in range(cache.get_seq_length(), cache.get_seq_length() + 3):
-        assert not call(position, position + 1) & WAITING
 
 
 @needs_gpu
