@@ -4,8 +4,9 @@ import hashlib
 import json
 import re
 
-# Claude Code's id of a user also names the conversation: in a JSON object, or after all else.
-_CONVERSATION = re.compile(r'"session_id": ?"[^"]*"|_session_[\da-f-]{36}$')
+# Claude Code's id of a user also tells of the conversation, in the fields of a JSON object or, in
+# older releases, after all else.
+_CONVERSATION = re.compile(r', ?"(\w*session_id|cc_\w+)": ?"[^"]*"|_session_[\da-f-]{36}$')
 
 
 def tenant_of(

@@ -207,6 +207,18 @@ def test_requests_share_passes_and_a_new_document(served):
         connection.close()
 
 
+@pytest.mark.parametrize("flags", [(), ("--no-drafts",)])
+def test_drafts_are_counted_and_can_be_turned_off(folder, tokenizer, flags):
+    with serving(folder, "--kv", "fp16", *flags) as served:
+        always_a = {str(tokenizer.encode("a")[0]): 100}
+        assert served.say("a" * 40, logit_bias=always_a, max_tokens=40) == "a" * 40
+        counts = metrics(served)
+    if flags:
+        assert (counts["drafted_tokens"], counts["passes"]) == (0, 40)
+    else:
+        assert counts["drafted_tokens"] >= counts["accepted_tokens"] == 40 - counts["passes"] > 10
+
+
 def test_one_refusal_names_every_field(served):
     def message(body):
         return json.loads(served.raw(body, "/v1/chat/completions")[1])["error"]["message"]

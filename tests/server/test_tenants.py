@@ -32,9 +32,10 @@ def test_a_tenant_resumes_only_from_its_own_prompts_in_ram_and_after_a_restart(t
             found = reused(served, path="/v1/messages", metadata={"user_id": user})
             assert found > len(SECRET) if known else found == 0
         statuses = [served.raw(None, "/metrics", "GET", x_api_key=k)[0] for k in ("one", "two", "")]
-        assert statuses == [200, 403, 401]
-    with serving_qwen(tmp_path / "model", *flags[:2], "--api-key", "new", *flags[4:]) as served:
-        assert reused(served, "new") == 0 and reused(served, "two") > len(SECRET)
+        assert statuses == [200, 403, 401] and served.worker.engine.library.heir == ""
+    with serving_qwen(tmp_path / "model", *flags[:2], *flags[4:]) as served:
+        assert reused(served, "two", user="b") == 0 and reused(served, "two") > len(SECRET)
+        assert served.worker.engine.library.heir == tenant_of("two")
 
 
 def test_only_a_request_that_names_nothing_is_the_common_tenant():
@@ -44,7 +45,11 @@ def test_only_a_request_that_names_nothing_is_the_common_tenant():
 
 @pytest.mark.parametrize(
     "form",
-    ['{"device_id":"%s","account_uuid":"","session_id":"%s"}', "user_%s_account__session_%s"],
+    [
+        '{"device_id":"%s","account_uuid":"","session_id":"%s"}',
+        '{"device_id":"%s","session_id":"","cc_entrypoint":"%s"}',
+        "user_%s_account__session_%s",
+    ],
 )
 def test_claude_codes_conversations_are_one_user(form):
     first, second = (f"{digit * 8}-1111-4111-8111-111111111111" for digit in "ab")
