@@ -69,7 +69,7 @@ def _open(checkpoint: "Checkpoint", options: Options, args: argparse.Namespace) 
 
     if args.context:
         checkpoint.allow(args.context)
-    job = checkpoint.choose(options, **given_sizes(args))
+    job = checkpoint.choose(options, drafts=args.drafts, **given_sizes(args))
     check_reuse_dir(args.reuse_dir)
     model = checkpoint.load()
     checkpoint.warm_up(job.options, job.sizes.context)

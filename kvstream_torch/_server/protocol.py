@@ -3,7 +3,7 @@
 A field is honoured, or changes nothing, or is refused by name.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
@@ -65,7 +65,7 @@ class ResponseFormat(JsonObject):
     json_schema: _JsonSchema | None = None
 
 
-class Settings(Body):
+class CommonFields(Body):
     """The fields that every protocol takes under one name. None leaves a setting to the
     checkpoint's generation config, and then to OpenAI's default."""
 
@@ -84,7 +84,7 @@ class Settings(Body):
     safety_identifier: str | None = None
 
 
-class Request(Settings):
+class Request(CommonFields):
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     n: int | None = Field(None, ge=1, le=128)
@@ -190,6 +190,16 @@ class ChatRequest(Request):
     top_logprobs: int | None = Field(None, ge=0, le=20)
     reasoning_effort: str | None = Field(None, pattern=r"^\w{1,32}$")
     chat_template_kwargs: dict[str, Any] | None = None
+    _deferred: frozenset[str] = frozenset()
+
+    def defer(self, names: Iterable[str]) -> None:
+        """These tools may be called, but a message describes them, once they are needed. Templates
+        list tools first, so adding one there would make the whole prompt be read again."""
+        self._deferred = frozenset(names)
+
+    @property
+    def listed_tools(self) -> list[Tool]:
+        return [tool for tool in self.tools or () if tool.function.name not in self._deferred]
 
     @property
     def alternatives(self) -> int | None:

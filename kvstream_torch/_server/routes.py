@@ -1,4 +1,4 @@
-"""The routes, from a request's bytes to a job and its reply."""
+"""The routes, from a request's bytes to a ticket and its reply."""
 
 import asyncio
 import time
@@ -26,7 +26,7 @@ from .errors import ApiError, failed
 from .guard import Access
 from .metrics import Metrics
 from .orders import Orders
-from .worker import Job, Worker
+from .worker import Ticket, Worker
 
 _ROUTES = (
     "POST /v1/chat/completions, /v1/completions, /v1/responses and /v1/messages, "
@@ -143,16 +143,16 @@ class _Routes:
         outer, request = await self._read(connection, kind)
         key = connection.state.key
         tenant = tenant_of(key, request.cache_salt, request.user, request.safety_identifier)
-        job = self.worker.admit()
+        ticket = self.worker.admit()
         try:
-            job.start(await asyncio.to_thread(self.orders.make, request, tenant))
+            ticket.start(await asyncio.to_thread(self.orders.make, request, tenant))
         except BaseException:
-            job.close()
+            ticket.close()
             raise
-        watcher = asyncio.create_task(_close_when_gone(connection, job))
+        watcher = asyncio.create_task(_close_when_gone(connection, ticket))
         self.watchers.add(watcher)
         watcher.add_done_callback(self.watchers.discard)
-        reply = form(job, request.model or self.names[0], outer)
+        reply = form(ticket, request.model or self.names[0], outer)
         if request.stream:
             headers = {"Cache-Control": "no-cache"}
             return StreamingResponse(
@@ -186,10 +186,10 @@ class _Routes:
             raise ApiError(404, message, "model", "model_not_found")
 
 
-async def _close_when_gone(connection: Request, job: Job) -> None:
+async def _close_when_gone(connection: Request, ticket: Ticket) -> None:
     """The server also reports a disconnection once the reply is complete."""
     try:
         while (await connection.receive())["type"] != "http.disconnect":
             pass
     finally:
-        job.close()
+        ticket.close()

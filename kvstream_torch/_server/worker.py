@@ -13,7 +13,7 @@ from .errors import ApiError, failed, stopped
 from .orders import Order
 
 
-class Usage(NamedTuple):
+class TokenCounts(NamedTuple):
     """Tokens. A prompt counts once, however many choices it has."""
 
     prompt: int
@@ -30,7 +30,7 @@ class Worker:
     ) -> None:
         self.engine, self.tokenizer, self.log = engine, tokenizer, log
         self.rows, self.max_queue = rows, max_queue
-        self.jobs: set[Job] = set()  # being tokenised, waiting or running
+        self.tickets: set[Ticket] = set()  # being tokenised, waiting or running
         self.closed = False
         self._ended = threading.Event()
 
@@ -42,22 +42,22 @@ class Worker:
             self.closed = True
             self._ended.set()
 
-    def admit(self) -> "Job":
-        if len(self.jobs) >= self.rows + self.max_queue:
+    def admit(self) -> "Ticket":
+        if len(self.tickets) >= self.rows + self.max_queue:
             message = f"the queue is full (--max-queue {self.max_queue}); try again later"
             raise ApiError(429, message, code="queue_full")
-        self.jobs.add(job := Job(self))
-        return job
+        self.tickets.add(ticket := Ticket(self))
+        return ticket
 
     def close(self) -> None:
-        """Stops every job, and waits until what they have read is kept."""
+        """Stops every ticket, and waits until what they have read is kept."""
         self.closed = True
         self.engine.close()
         self._ended.wait()
 
 
-class Job:
-    """One request's choices. All of its methods run in the event loop."""
+class Ticket:
+    """A request's place in the queue, and its choices. Its methods run in the event loop."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker, self._began = worker, time.perf_counter()
@@ -81,19 +81,19 @@ class Job:
 
     def close(self) -> None:
         """Stops what still runs, and gives up the place in the queue."""
-        if self not in self._worker.jobs:
+        if self not in self._worker.tickets:
             return
-        self._worker.jobs.remove(self)
+        self._worker.tickets.remove(self)
         for choice in self.choices:
             choice.generation.cancel()
         self._pieces.put_nowait(stopped())
         if self.choices:
             self._log()
 
-    def usage(self) -> Usage:
+    def usage(self) -> TokenCounts:
         n, choices = self.order.request.n or 1, self.choices
         reused = [choice.generation.reused for choice in choices]
-        return Usage(
+        return TokenCounts(
             prompt=sum(len(each.tokens) for each in self.order.prompts),
             reused=sum(min(reused[i : i + n]) for i in range(0, len(reused), n)),
             new=sum(len(choice.answer.token_ids) for choice in choices),
@@ -102,7 +102,7 @@ class Job:
 
     def _submit_next(self) -> None:
         worker = self._worker
-        if self in worker.jobs and len(self.choices) < self._count:
+        if self in worker.tickets and len(self.choices) < self._count:
             self.choices.append(
                 ChoiceWriter(worker.tokenizer, self.order, len(self.choices), self._send)
             )

@@ -235,6 +235,25 @@ def test_namespaces_and_custom_tools_come_back_as_they_were_offered(served):
     assert all(text in prompt for text in ("Places.", "***", '{"input": "a\\nb"}', "done"))
 
 
+def test_a_deferred_tool_is_described_where_it_is_found_so_the_prefix_stays(served, claude):
+    search, later = {"name": "find", "input_schema": {}}, ANTHROPIC_TOOL | {"defer_loading": True}
+    use = {"type": "tool_use", "id": "c", "name": "find", "input": {}}
+    found = [{"type": "tool_reference", "tool_name": "sky"}] * 2
+    result = {"type": "tool_result", "tool_use_id": "c", "content": found}
+    turns = USER, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}
+
+    def prompt(*turns, tools):
+        return prompt_of(served, lambda: claude.messages.create(**asking(*turns, tools=tools)))
+
+    first, second = prompt(tools=[search]), prompt(*turns, tools=[search, later])
+    assert second.startswith(first[: first.index("Hi")]) and second.count("Looks up.") == 1
+    assert "Looks up." in prompt(tools=[search, later, {"type": "tool_search_tool_bm25"}])
+    with saying(served, call()):
+        assert (
+            claude.messages.create(**asking(*turns, tools=[search, later])).content[0].input == OSLO
+        )
+
+
 def test_hosted_tools_and_unknown_fields_are_logged_once(served, claude, capsys):
     for _ in range(2):
         hosted = {"type": "web_search_20250305", "name": "web_search"}

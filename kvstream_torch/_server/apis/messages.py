@@ -1,5 +1,6 @@
 """Anthropic's requests to /v1/messages, and their translation."""
 
+import json
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
@@ -9,7 +10,7 @@ from pydantic import Field
 from ..._base.tenants import user_of
 from ..body import Items, Json, JsonObject
 from ..errors import ApiError
-from ..protocol import MAX_MESSAGES, ChatRequest, Settings, ToolName
+from ..protocol import MAX_MESSAGES, ChatRequest, CommonFields, ToolName
 from .translation import FILE, IMAGE, Translation, text_part, unreadable
 
 _IDLE = ("cache_control", "context_management", "diagnostics", "inference_geo", "service_tier")
@@ -26,7 +27,7 @@ class _Text(JsonObject):
     text: str
 
 
-class _Thinking(JsonObject):
+class _ThinkingBlock(JsonObject):
     thinking: str
 
 
@@ -46,14 +47,14 @@ class _ToolReference(JsonObject):
     tool_name: str
 
 
-class _Source(JsonObject):
+class _DocumentSource(JsonObject):
     type: str
     data: str | None = None
     content: _Blocks | None = None
 
 
 class _Document(JsonObject):
-    source: _Source
+    source: _DocumentSource
     title: str | None = None
     context: str | None = None
 
@@ -64,7 +65,7 @@ class _SearchResult(JsonObject):
     content: _Blocks
 
 
-class _Turn(JsonObject):
+class _InputMessage(JsonObject):
     role: Literal["user", "assistant", "system"]
     content: _Blocks
 
@@ -74,6 +75,7 @@ class _ClientTool(JsonObject):
     description: str | None = None
     input_schema: Json
     strict: bool | None = None
+    defer_loading: bool | None = None
 
 
 class _ToolChoice(JsonObject):
@@ -100,8 +102,8 @@ class _Metadata(JsonObject):
     user_id: str | None = None
 
 
-class MessagesRequest(Settings):
-    messages: Items[_Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
+class MessagesRequest(CommonFields):
+    messages: Items[_InputMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: _Blocks | None = None
     max_tokens: int | None = Field(None, ge=1)
     stop_sequences: Items[str] | None = None
@@ -114,20 +116,25 @@ class MessagesRequest(Settings):
     chat_template_kwargs: Json | None = None
 
     def inner(self, log: Callable[[str], object]) -> ChatRequest:
-        translation = Translation(log)
-        if system := list(_system_parts(self.system or "")):
-            translation.say("system", system)
-        for i, turn in enumerate(self.messages):
-            _add_turn(translation, turn, f"messages[{i}].content")
+        translation, tools = Translation(log), []
         for i, given in enumerate(self.tools or ()):
             if given.get("type") in (None, "custom"):
-                tool = _ClientTool.read(given, f"tools[{i}]")
+                tools.append(tool := _ClientTool.read(given, f"tools[{i}]"))
                 translation.offer(tool.name, tool.description, tool.input_schema, tool.strict)
             else:
                 translation.leave_out("the hosted tool", given["type"])
+        deferred = {tool.name: tool for tool in tools if tool.defer_loading}
+        hosted_search = any("tool_search" in str(each.get("type")) for each in self.tools or ())
+        if hosted_search or len(deferred) == len(tools):  # the model could not find them
+            deferred = {}
+        if system := list(_system_parts(self.system or "")):
+            translation.say("system", system)
+        unseen = dict(deferred)
+        for i, turn in enumerate(self.messages):
+            _add_turn(translation, turn, f"messages[{i}].content", unseen)
         config, choice = self.output_config or _OutputConfig(), self.tool_choice
         thinks = bool(self.thinking and self.thinking.type != "disabled")
-        return translation.request(
+        request = translation.request(
             self,
             _IDLE,
             max_tokens=self.max_tokens,
@@ -139,6 +146,8 @@ class MessagesRequest(Settings):
             reasoning_effort=config.effort and _EFFORTS.get(config.effort, config.effort),
             chat_template_kwargs={"enable_thinking": thinks} | (self.chat_template_kwargs or {}),
         )
+        request.defer(deferred)
+        return request
 
 
 def _system_parts(system: _Blocks) -> Iterator[Json]:
@@ -149,14 +158,16 @@ def _system_parts(system: _Blocks) -> Iterator[Json]:
             yield text_part(text)
 
 
-def _add_turn(translation: Translation, turn: _Turn, place: str) -> None:
+def _add_turn(
+    translation: Translation, turn: _InputMessage, place: str, unseen: dict[str, _ClientTool]
+) -> None:
     """Results come before the rest of their message, as they must follow their calls."""
     parts: list[Json] = []
     answered = False
     for at, block in _placed(turn.content, place):
         match turn.role, block.get("type"):
             case "assistant", "thinking":
-                translation.think(_Thinking.read(block, at).thinking)
+                translation.think(_ThinkingBlock.read(block, at).thinking)
             case "assistant", "redacted_thinking":  # only Anthropic can read it
                 pass
             case "assistant", "tool_use":
@@ -167,7 +178,7 @@ def _add_turn(translation: Translation, turn: _Turn, place: str) -> None:
             case "user", "tool_result":
                 result, answered = _ToolResult.read(block, at), True
                 failure = [text_part("Error:")] if result.is_error else []
-                content = _parts(result.content or "", f"{at}.content")
+                content = _result_parts(result.content or "", f"{at}.content", unseen)
                 translation.result(result.tool_use_id, [*failure, *content])
             case _:
                 parts += _block_parts(block, at)
@@ -183,6 +194,19 @@ def _placed(content: _Blocks, place: str) -> Iterator[tuple[str, Json]]:
 def _parts(content: _Blocks, place: str) -> Iterator[Json]:
     for at, block in _placed(content, place):
         yield from _block_parts(block, at)
+
+
+def _result_parts(content: _Blocks, place: str, unseen: dict[str, _ClientTool]) -> Iterator[Json]:
+    """The first reference to a deferred tool describes it, and takes it from `unseen`."""
+    for at, block in _placed(content, place):
+        if block.get("type") != "tool_reference":
+            yield from _block_parts(block, at)
+            continue
+        name = _ToolReference.read(block, at).tool_name
+        yield text_part(f"You can call the tool {name}.")
+        if tool := unseen.pop(name, None):
+            described = {"description": tool.description, "parameters": tool.input_schema}
+            yield text_part(json.dumps({"name": name, **described}, ensure_ascii=False))
 
 
 def _block_parts(block: Json, place: str) -> Iterator[Json]:
@@ -203,8 +227,6 @@ def _block_parts(block: Json, place: str) -> Iterator[Json]:
             found = _SearchResult.read(block, place)
             yield text_part(f"{found.title} ({found.source})")
             yield from _parts(found.content, f"{place}.content")
-        case "tool_reference":  # deferred tools are in the prompt from the start
-            yield text_part(f"The tool {_ToolReference.read(block, place).tool_name} is ready.")
         case kind:
             raise unreadable(kind, place)
 

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from ..body import Items, Json, JsonObject
 from ..errors import ApiError
-from ..protocol import ChatRequest, Settings, ToolName
+from ..protocol import ChatRequest, CommonFields, ToolName
 from .translation import FILE, IMAGE, Translation, text_part, unreadable
 
 _STATELESS = "this server stores no responses; send the whole conversation in input"
@@ -130,7 +130,7 @@ class _TextConfig(JsonObject):
     format: _TextFormat | None = None
 
 
-class ResponsesRequest(Settings):
+class ResponsesRequest(CommonFields):
     input: _Content
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)

@@ -7,7 +7,7 @@ from pydantic_core import to_json
 
 from ..body import Json
 from ..errors import ApiError
-from ..protocol import ChatRequest, Settings
+from ..protocol import ChatRequest, CommonFields
 
 IMAGE: Json = {"type": "image_url"}  # the model gets only a note, so the data is left behind
 FILE: Json = {"type": "file"}
@@ -56,7 +56,7 @@ class Translation:
     def leave_out(self, what: str, name: Any) -> None:
         self._log(f"note: {what} {name!r:.80} is left out of the prompt")
 
-    def request(self, outer: Settings, idle: Collection[str], **fields: Any) -> ChatRequest:
+    def request(self, outer: CommonFields, idle: Collection[str], **fields: Any) -> ChatRequest:
         """`idle` are the outer fields that are known to change no answer. Agents add fields with
         every release, so an unknown one is logged, and not refused."""
         for name, value in (outer.model_extra or {}).items():
@@ -65,7 +65,7 @@ class Translation:
         for message in self._messages:
             if thoughts := message.get("reasoning_content"):
                 message["reasoning_content"] = "\n".join(thoughts)
-        settings = {name: getattr(outer, name) for name in Settings.model_fields}
+        settings = {name: getattr(outer, name) for name in CommonFields.model_fields}
         given = {"messages": self._messages, "tools": self._tools or None}
         return ChatRequest.parse(to_json(settings | given | fields))
 

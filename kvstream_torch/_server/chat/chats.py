@@ -53,7 +53,7 @@ class Chats:
             variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         variables |= request.chat_template_kwargs or {}
         with blaming("tools"):
-            tools = self._describer().described(request.tools) if request.tools else []
+            tools = self._describer().described(request.listed_tools) if request.tools else []
         with blaming("messages"):
             turns = self._fitting(bool(tools)).fitted(turns, variables)
             pieces = self._template.prompt(turns, tools, variables)
