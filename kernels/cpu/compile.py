@@ -1,20 +1,35 @@
 """How the CPU kernels are compiled."""
 
 import re
+import threading
 import zlib
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import event
+from numba.core import event, types
 
 from ..notice import announce_compiling, count_kernel
 from .disk_cache import cache_on_disk
+from .linking import optimising_once
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _MARK = "_kvstream_"  # in a kernel's name, before its version
+
+
+class _Rehearsal(threading.local):
+    asked: dict[Any, tuple[Any, ...]] | None = None  # each kernel's types, while none is to run
+
+
+rehearsal = _Rehearsal()
+ENTRIES: dict[tuple[str, str], Any] = {}  # each kernel, by its `entry_name`
+
+
+def entry_name(function: Callable[..., Any]) -> tuple[str, str]:
+    return function.__module__, function.__qualname__
 
 
 @cache
@@ -36,6 +51,7 @@ def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
     count_kernel(function)
     compiled = numba.njit(function, nogil=True, parallel=parallel, **_OPTIONS)
     cache_on_disk(compiled)
+    ENTRIES[entry_name(function)] = compiled
     return compiled
 
 
@@ -45,6 +61,10 @@ def step_kernel(function: Callable[..., Any], parallel: bool = False) -> Callabl
 
     def launch(*args: Any) -> Any:
         nonlocal entry
+        if (asked := rehearsal.asked) is not None:
+            if not entry and compiled not in asked:
+                asked[compiled] = tuple(map(numba.typeof, args))
+            return None
         entry = entry or compiled.compile(tuple(map(numba.typeof, args)))
         return entry(*args)
 
@@ -60,7 +80,7 @@ def threaded_kernel(function: Callable[..., Any]) -> Callable[..., None]:
 
 def helper(function: Callable[..., Any]) -> Any:
     """A function that kernels call. It may allocate."""
-    return numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
+    return _for_any_constant(numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
 
 
 def borrowing(function: Callable[..., Any]) -> Any:
@@ -70,17 +90,39 @@ def borrowing(function: Callable[..., Any]) -> Any:
 
 def inline(function: Callable[..., Any]) -> Any:
     """Part of an inner loop. It borrows its arrays, since counting references is atomic."""
-    return numba.njit(function, no_cpython_wrapper=True, forceinline=True, _nrt=False, **_OPTIONS)
+    options = {"no_cpython_wrapper": True, "forceinline": True, "_nrt": False, **_OPTIONS}
+    return _for_any_constant(numba.njit(function, **options))
 
 
-class _Announcer(event.Listener):
+def _for_any_constant(compiled: Any) -> Any:
+    """numba would compile a function anew for each constant that it is called with. LLVM folds
+    constants in any case, as it inlines."""
+    template_for = compiled.get_call_template
+
+    def plain(kind: Any) -> Any:
+        if isinstance(kind, types.BaseAnonymousTuple):
+            return types.Tuple(tuple(map(plain, kind)))
+        return types.unliteral(kind)
+
+    compiled.get_call_template = lambda args, kws: template_for(tuple(map(plain, args)), kws)
+    return compiled
+
+
+class _Compilations(event.Listener):
+    """numba calls it around each function that it does not find on disk."""
+
+    def __init__(self) -> None:
+        self._open: list[ExitStack] = []
+
     def on_start(self, started: Any) -> None:
         function = started.data["dispatcher"].py_func
+        self._open.append(ExitStack())
         if _MARK in function.__qualname__:
             announce_compiling(function, "CPU")
+            self._open[-1].enter_context(optimising_once())
 
     def on_end(self, ended: Any) -> None:
-        """Nothing to add."""
+        self._open.pop().close()
 
 
-event.register("numba:compile", _Announcer())
+event.register("numba:compile", _Compilations())

@@ -24,6 +24,17 @@ def cache_on_disk(dispatcher: Any) -> None:
         dispatcher._cache._cache_file.__class__ = _CheckedFiles
 
 
+def is_kept(dispatcher: Any) -> bool:
+    return dispatcher.stats.cache_path is not None
+
+
+def lacks(dispatcher: Any, types: tuple[Any, ...]) -> bool:
+    """Whether the disk has no such version of a kernel that is kept."""
+    cache = dispatcher._cache
+    key = cache._index_key(types, dispatcher.targetctx.codegen())
+    return key not in cache._cache_file._load_index()
+
+
 class _CheckedFiles(IndexDataCacheFile):
     """A damaged file counts as absent, so its kernel is compiled and written again."""
 

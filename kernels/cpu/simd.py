@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 from numba.np.arrayobj import populate_array
 
 LANES = 16
@@ -229,15 +229,20 @@ def _lanewise(build: Callable[..., Any]) -> Any:
 
 
 def _overload_operator(python_operator: Any, for_floats: str, for_integers: str) -> None:
-    def build(builder: Any, element: Any, a: Any, b: Any) -> Any:
-        name = for_floats if isinstance(element, types.Float) else for_integers
-        return getattr(builder, name)(a, b)
+    """An `overload` would compile a function for each pair of types."""
 
-    apply = _lanewise(build)
+    @type_callable(python_operator)
+    def typing(context: Any) -> Any:
+        def result(a: Any, b: Any) -> Any:
+            return a if isinstance(a, Vector) and (a == b or not isinstance(b, Vector)) else None
 
-    @overload(python_operator, jit_options={"forceinline": True})
-    def choose(a, b):  # type: ignore[no-untyped-def]  # numba wants the lambda's own signature
-        return (lambda a, b: apply(a, b)) if isinstance(a, Vector) else None
+        return result
+
+    @lower_builtin(python_operator, Vector, types.Any)
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        a, b = signature.args
+        name = for_floats if isinstance(a.element, types.Float) else for_integers
+        return getattr(builder, name)(args[0], _spread(context, builder, args[1], b, a))
 
 
 for _names in (

@@ -10,6 +10,7 @@ from tqdm import tqdm
 from .._base.options import Options
 from .._run.linears import warm_up_linears
 from .._stream.warm_up import AttentionShape, warm_up
+from ..kernels.cpu.ahead import compiling_only
 from ..kernels.notice import watching_compiles
 from .output import note
 
@@ -26,7 +27,7 @@ def compile_kernels(
     """Prints nothing when every kernel is found on disk."""
     bar = _KernelBar()
     try:
-        with watching_compiles(bar.begin):
+        with watching_compiles(bar.begin), compiling_only(torch.get_num_threads()):
             for options, shape in product(settings, dict.fromkeys(shapes)):
                 warm_up(options, shape, dtype, device, tokens)
             warm_up_linears(dtype, device)
@@ -44,7 +45,7 @@ class _KernelBar:
 
     def begin(self, name: str, total: int) -> None:
         if self._bar is None:
-            note("compiling kernels takes a few minutes; later runs will find them on disk")
+            note("compiling kernels; later runs will find them on disk")
             self._bar = tqdm(desc="compiling", total=total, bar_format=_FORMAT)
         self._bar.n = len(self._names - {name})
         self._names.add(name)

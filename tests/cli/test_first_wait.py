@@ -125,8 +125,8 @@ def late_binaries(binaries, monkeypatch):
         binaries.clear()
 
     monkeypatch.setattr(Checkpoint, "warm_up", warm_up_and_forget)
-    # No kernel runs, so the logits are whatever was in memory.
-    monkeypatch.setattr("kvstream_torch._run.sampling.Sampler.choose", lambda *_: 65)
+    letter = torch.tensor([65])  # no kernel runs, so the logits are whatever was in memory
+    monkeypatch.setattr("kvstream_torch._run.sampling.Sampler.choose", lambda *_: letter)
     return binaries
 
 

@@ -82,6 +82,7 @@ def questions(model, cache, seed):
     if not isinstance(cache, StreamingCache):
         return torch.cat([alone(model, *pair) for pair in zip(prompts, answers, strict=True)])
     engine = engine_for(model, rows=2, context=100, chunk=32, **EXACT)
+    engine._token_cost = 0.01  # so that even a mixture of experts finds drafts worth checking
     generations = run(engine, *map(Scripted, prompts, answers))
     logits = torch.cat([each.answered() for each in generations])
     counters, anatomy = engine.counters(), engine.anatomy

@@ -26,7 +26,9 @@ def test_a_rows_result_depends_on_neither_the_other_rows_nor_the_weights_type(ou
 def test_a_model_computes_what_it_did(spare_ram, capsys):
     exact = torch.nn.Linear(32, 48).bfloat16().float()
     model = torch.nn.Sequential(exact, torch.nn.Linear(48, 5, bias=False), torch.nn.Linear(5, 3))
-    inputs = [torch.randn(32, rows, 1).permute(1, 2, 0) for rows in (1, 6, MOST_ROWS[torch.float32] + 1)]
+    inputs = [
+        torch.randn(32, rows, 1).permute(1, 2, 0) for rows in (1, 6, MOST_ROWS[torch.float32] + 1)
+    ]
     expected = list(map(model, inputs))
     speed_up_linears(model, spare_ram)
     torch.testing.assert_close(list(map(model, inputs)), expected)
