@@ -31,10 +31,7 @@ PARTS = {
     "job": [
         f"{_JOB} --contexts 32k,128k --caches kvstream,kvstream:threshold=0,dynamic,offloaded",
     ],
-    "compiled": [
-        f"{_JOB} --contexts 128k --caches static+compiled",
-        f"{_JOB} --contexts 128k --caches kvstream:threshold=0+compiled",
-    ],
+    "compiled": [f"{_JOB} --contexts 128k --caches static+compiled"],
     "layer": [
         f"{_BENCH} --attention 8x4x128 --contexts 32k,128k,1m --tokens 100"
         " --caches kvstream,kvstream:threshold=0,dense",

@@ -21,7 +21,7 @@ def test_every_part_runs_with_only_the_core_packages():
         "runner, 2 at once",
     ):
         assert expected in printed
-    for cache in ("dynamic", r"static\+compiled", r"kvstream:threshold=0\+compiled", "dense"):
+    for cache in ("dynamic", r"static\+compiled", "dense"):
         assert re.search(rf"^{cache} +\d", printed, re.MULTILINE)
     marked = re.compile(r"mark\.gpu|\bTRITON\b|[^_]BACKENDS\b")
     for path in (ROOT / "tests").rglob("test_*.py"):

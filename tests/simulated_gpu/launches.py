@@ -78,7 +78,7 @@ class Reach:
         seen = np.zeros(end - start, np.uint64)
         latency = HOST if block.gpu is None else DRAM if block.dtype == torch.uint8 else L2
         places = block.start + start, block.start + end, block.ram.data_ptr() + start
-        region = Region(*places, seen.ctypes.data, latency, low=(end, end))
+        region = Region(*places, seen.ctypes.data, latency, block.gpu is None, low=(end, end))
         self.touched.append(Touched(block, region, seen))
         return ctypes.addressof(region)
 

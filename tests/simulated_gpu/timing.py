@@ -41,7 +41,7 @@ def timing(copies=1):
 
 
 def _modelled(kernel, result, touched, copies):
-    """The longest of: the blocks, dealt out to the SMs; an SM's busiest pipe; and the bytes."""
+    """The longest of: the blocks, dealt out to the SMs; an SM's busiest pipe; and DRAM's bytes."""
     warps, blocks = kernel.metadata.num_warps, np.tile(result.blocks, copies)
     at_once = min(
         _SM_REGISTERS // (32 * warps * facts_of(kernel)["registers"]),
@@ -49,8 +49,13 @@ def _modelled(kernel, result, touched, copies):
         _SM_SHARED_BYTES // (kernel.metadata.shared + 1024),
     )
     ends, busy = np.zeros(SMS * at_once), np.zeros((SMS, blocks["busy"].shape[1]))
+    bus_ends = 0
     for block in blocks:
-        ends[place := ends.argmin()] += block["cycles"]
+        place = ends.argmin()
+        if block["bus_bytes"]:  # it does nothing until they have come, after earlier blocks' bytes
+            crossing = block["bus_bytes"] / BUS_BYTES_PER_US * CYCLES_PER_US
+            ends[place] = bus_ends = max(ends[place], bus_ends) + crossing
+        ends[place] += block["cycles"]
         busy[place % SMS] += block["busy"] / _SM_SCHEDULERS
     moved, lines = Counter(), Counter()
     for each in touched:
@@ -58,6 +63,6 @@ def _modelled(kernel, result, touched, copies):
     for line, cycles in zip(program_of(kernel).lines, result.profile, strict=True):
         lines[line.rpartition(" ")[2]] += cycles / result.profile.sum()
     computing = max(ends.max(), busy.max()) / CYCLES_PER_US
-    longest = max(computing, moved[DRAM] / DRAM_BYTES_PER_US, moved[HOST] / BUS_BYTES_PER_US)
+    longest = max(computing, moved[DRAM] / DRAM_BYTES_PER_US)
     counts = len(blocks), int(blocks["barriers"].max()), moved[DRAM], moved[HOST]
     return Launch(kernel.name.lstrip("_"), *counts, LAUNCH_US + longest, lines.most_common(3))

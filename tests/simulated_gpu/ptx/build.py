@@ -14,7 +14,7 @@ from .opcodes import meaning
 
 _HEADER = Path(__file__).with_name("machine.h")
 _COMPILE = """c++ -std=c++17 -O2 -ftree-vectorize -march=native -ffp-contract=off -fwrapv
--fno-math-errno -fno-strict-aliasing -fPIC -w"""
+-fno-math-errno -fno-strict-aliasing -fvisibility-inlines-hidden -fPIC -w"""
 _FUNCTION = 'extern "C" void {}(Warp &w, const Instruction &I, u32 lanes) {{ {}; }}\n'
 
 

@@ -20,18 +20,19 @@ Region *region_at(u64 address) {
 // it lasts as long as its longest chain of operands, or as its busiest pipe.
 static void settle(Warp &w, int sharing, Tally &tally) {
   s64 busiest = *std::max_element(w.busy, w.busy + PIPES);
-  w.latest = w.fence = later(w.latest, {w.fence.cycle + busiest * sharing, w.fence.loads});
+  w.latest = w.fence = max(w.latest, w.fence + busiest * sharing);
   for (int p = 0; p < PIPES; p++) tally.busy[p] += w.busy[p], w.busy[p] = 0;
 }
 static void account(Warp &w, const Instruction &I, u32 lanes) {
-  Moment at = I.guard ? later(w.fence, w.ready[I.guard]) : w.fence;
-  if (lanes) for (int i = I.outputs; i < I.count; i++) at = later(at, w.ready[I.at[i]]);
+  s64 at = I.guard ? max(w.fence, w.ready[I.guard]) : w.fence;
+  if (lanes)
+    for (int i = I.outputs; i < I.count; i++) at = max(at, w.ready[I.at[i]]);
   if (I.cost) {
-    w.latest = later(w.latest, at), w.issued++, w.busy[ISSUE]++;
+    w.latest = max(w.latest, at), w.busy[ISSUE]++;
     if (I.pipe != ISSUE && lanes) w.busy[I.pipe] += I.cost * wavefronts;
   }
-  if (lanes) for (int i = 0; i < I.outputs; i++)
-    w.ready[I.at[i]] = {at.cycle + I.latency + w.extra.cycle, at.loads + w.extra.loads};
+  if (lanes)
+    for (int i = 0; i < I.outputs; i++) w.ready[I.at[i]] = at + I.latency + w.extra;
 }
 
 // Runs a warp to its next barrier. Lanes that part at a branch meet at the next collective.
@@ -49,71 +50,95 @@ static void run(Warp &w, const Instruction *code, int sharing, Tally &tally, s64
       continue;
     }
     u32 lanes = active;
-    if (I.guard) for (int l = 0; l < 32; l++) lanes &= ~(u32((w.r[I.guard][l] & 1) == u32(I.negated)) << l);
-    w.extra = {}, wavefronts = 1;
+    if (I.guard)
+      for (int l = 0; l < 32; l++) lanes &= ~(u32((w.r[I.guard][l] & 1) == u32(I.negated)) << l);
+    w.extra = 0, wavefronts = 1;
     if (lanes) ops[I.op](w, I, lanes);
     account(w, I, lanes);
-    if (++tally.total > 1 << 28) fail("a block does not end");
+    if (++tally.instructions > 1 << 28) fail("a block does not end");
     if (I.kind < BARRIER) continue;
-    s64 before = w.fence.cycle;
+    s64 before = w.fence;
     settle(w, sharing, tally);
-    w.latest.cycle = w.fence.cycle += I.latency;
-    if (!w.id) profile[pc_now] += w.fence.cycle - before;
+    w.latest = w.fence += I.latency;
+    if (!w.id) profile[pc_now] += w.fence - before;
     if (I.kind == BARRIER) return;
-    if (I.kind == EXIT) w.lanes &= ~lanes, active &= ~lanes;
-    else if (lanes == active) w.pc = R(0)[0];
-    else if (lanes) pending.push_back({lanes, R(0)[0]}), active &= ~lanes;
+    if (I.kind == EXIT)
+      w.lanes &= ~lanes, active &= ~lanes;
+    else if (lanes == active)
+      w.pc = R(0)[0];
+    else if (lanes)
+      pending.push_back({lanes, R(0)[0]}), active &= ~lanes;
   }
 }
 
-// Registers 1 to 7 are %tid.x, %ctaid.xyz and %nctaid.xyz. `order`: 0 warps and blocks forward,
-// 1 both backward, else a seed to shuffle them.
-extern "C" const char *launch(const Instruction *code, const Op *functions, int registers, const u64 *initial, const int *grid,
-    int count, int shared_size, Find find, int order, Tally *tallies, s32 *found,
-    s64 *profile, int *where) {
+// `order` is 0 for forward, 1 for backward, and otherwise the seed of `random`.
+static vector<int> arranged(int count, int order, std::mt19937 &random) {
+  vector<int> all(count);
+  std::iota(all.begin(), all.end(), 0);
+  if (order == 1) std::reverse(all.begin(), all.end());
+  if (order > 1) std::shuffle(all.begin(), all.end(), random);
+  return all;
+}
+
+static void run_block(vector<Warp> &warps, const Instruction *code, int order, std::mt19937 &random,
+                      Tally &tally, s64 *profile) {
+  int count = warps.size();
+  s64 began = warps[0].fence;
+  bus_bytes = 0;
+  for (block_start = ++interval;; interval++, tally.barriers++) {
+    for (int i : arranged(count, order, random))
+      run(warps[i], code, (count + 3) / 4, tally, profile);
+    s64 met = 0;
+    for (Warp &w : warps) {
+      if (!w.lanes != !warps[0].lanes || (w.lanes && w.pc != warps[0].pc))
+        fail("warps wait at different barriers");
+      met = max(met, w.fence);
+    }
+    for (Warp &w : warps) w.latest = w.fence = met;
+    tally.cycles = met - began, tally.bus_bytes = bus_bytes;
+    if (!warps[0].lanes) return;
+  }
+}
+
+// Returns what went wrong, if anything, at the instruction `*where`. Registers 1 to 7 are %tid.x,
+// %ctaid.xyz and %nctaid.xyz.
+extern "C" const char *launch(const Instruction *code, const Op *functions, int registers,
+                              const u64 *initial, const int *grid, int warp_count, int shared_size,
+                              Find find, int order, Tally *tallies, s32 *found, s64 *profile,
+                              int *where) {
+  const s64 BLOCK_CYCLES = s64(1) << 40;  // apart, so that `ready` needs no clearing between blocks
   static vector<u64> file;
-  static vector<Seen> shared_seen;
-  file.resize(max(file.size(), size_t(count) * registers * 32));
-  shared_seen.assign(shared_size, {});
-  shared = {0, u64(shared_size), shared_bytes, shared_seen.data()};
   static Region nowhere;
+  size_t all_registers = size_t(warp_count) * registers;
+  vector<s64> ready(all_registers);
+  vector<Seen> shared_seen(shared_size);
+  file.resize(max(file.size(), 32 * all_registers));
+  for (size_t i = 0; i < all_registers; i++) std::fill_n(&file[32 * i], 32, initial[i % registers]);
+  shared = {0, u64(shared_size), shared_bytes, shared_seen.data()};
   regions.clear();
   recent = &nowhere, find_region = find, ops = functions, races = found, interval = 0;
-  for (size_t i = 0; i < size_t(count) * registers; i++) std::fill_n(&file[32 * i], 32, initial[i % registers]);
   std::mt19937 random(order);
-  auto arranged = [&](int n) {
-    vector<int> all(n);
-    std::iota(all.begin(), all.end(), 0);
-    if (order == 1) std::reverse(all.begin(), all.end());
-    if (order > 1) std::shuffle(all.begin(), all.end(), random);
-    return all;
-  };
-  const char *fault = 0;
+  s64 now = 0;
   try {
-    for (int block : arranged(grid[0] * grid[1] * grid[2])) {
-      Tally &tally = tallies[block];
-      vector<Moment> ready(count * registers);
-      vector<Warp> warps(count);
-      int special[] = {block % grid[0], block / grid[0] % grid[1], block / grid[0] / grid[1], grid[0], grid[1], grid[2]};
-      for (int i = 0; i < count; i++) {
+    for (int block : arranged(grid[0] * grid[1] * grid[2], order, random)) {
+      int x = block % grid[0], y = block / grid[0] % grid[1], z = block / grid[0] / grid[1];
+      int special[] = {x, y, z, grid[0], grid[1], grid[2]};
+      vector<Warp> warps(warp_count);
+      now += BLOCK_CYCLES;
+      for (int i = 0; i < warp_count; i++) {
         Warp &w = warps[i];
-        w.r = (u64 (*)[32])&file[size_t(i) * registers * 32], w.ready = &ready[i * registers], w.id = i, w.lanes = ~0u;
+        w.r = reinterpret_cast<u64(*)[32]>(&file[size_t(i) * registers * 32]);
+        w.ready = &ready[size_t(i) * registers];
+        w.id = i, w.lanes = ~0u, w.fence = w.latest = now;
         std::iota(w.r[1], w.r[1] + 32, 32 * i);
         for (int s = 0; s < 6; s++) std::fill_n(w.r[2 + s], 32, special[s]);
       }
       memset(shared_bytes, 0xff, shared_size);
-      for (block_start = ++interval;; interval++, tally.barriers++) {
-        Moment met = {};
-        for (int i : arranged(count)) run(warps[i], code, (count + 3) / 4, tally, profile);
-        for (Warp &w : warps) {
-          if (!w.lanes != !warps[0].lanes || (w.lanes && w.pc != warps[0].pc)) fail("warps wait at different barriers");
-          met = later(met, w.fence), tally.instructions = max(tally.instructions, w.issued);
-        }
-        for (Warp &w : warps) w.latest = w.fence = met;
-        tally.cycles = met.cycle, tally.loads = met.loads;
-        if (!warps[0].lanes) break;
-      }
+      run_block(warps, code, order, random, tallies[block], profile);
     }
-  } catch (Fault &caught) { fault = caught.what, *where = caught.pc; }
-  return fault;
+  } catch (Fault &caught) {
+    *where = caught.pc;
+    return caught.what;
+  }
+  return nullptr;
 }

@@ -13,7 +13,7 @@ _SPECIAL = ["_", "%tid.x", *(f"%{name}.{axis}" for name in ("ctaid", "nctaid") f
 _RACES = {1: "in shared memory", 2: "between warps", 4: "between blocks"}
 _UNSET = 0xDEADBEEF_7FC0DEAD  # what a register holds before it is written
 TALLY = np.dtype(
-    [(name, "i8") for name in ("cycles", "loads", "barriers", "instructions", "total")]
+    [(name, "i8") for name in ("cycles", "barriers", "instructions", "bus_bytes")]
     + [("busy", "i8", 6)]
 )
 
@@ -22,7 +22,8 @@ class Region(ctypes.Structure):
     """As in `machine.h`."""
 
     _fields_ = (
-        *((name, ctypes.c_uint64) for name in ("start", "end", "data", "seen", "latency", "bytes")),
+        *((name, ctypes.c_uint64) for name in ("start", "end", "data", "seen")),
+        *((name, ctypes.c_int64) for name in ("latency", "in_ram", "bytes")),
         *((name, ctypes.c_uint64 * 2) for name in ("low", "high")),
     )
 
