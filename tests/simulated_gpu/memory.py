@@ -6,6 +6,7 @@ the host sees the oldest values that CUDA allows, and a missing wait gives stale
 
 import ctypes
 import weakref
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -191,11 +192,12 @@ class PinnedBlock(Block):
 
 
 def _deliver_finished():
-    for block in [*_in_flight]:
-        if block.live:
-            block.deliver()
-        if not (block.live and block.transfers):
-            _in_flight.discard(block)
+    with ExitStack() as deliveries:  # a breach in one does not hold up the others
+        for block in [*_in_flight]:
+            if block.live and block.transfers:
+                deliveries.callback(block.deliver)
+            else:
+                _in_flight.discard(block)
 
 
 after_waits.append(_deliver_finished)

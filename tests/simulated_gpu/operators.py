@@ -236,18 +236,29 @@ def attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, **options
 
 
 def install_device_guard():
-    """torch's C++ asks a guard for the current GPU. Ours is the CPU's, which does nothing, with
-    another `getDevice`: the third entry of its vtable. This is the one part tied to an ABI."""
+    """torch's C++ gets and sets the current GPU through a guard. Ours is the CPU's, which does
+    nothing, with four other entries in its vtable. This is the one part tied to an ABI."""
+
+    def current(guard):
+        return 1 | selected.gpu << 8  # a c10::Device: its type, and then its index
+
+    def exchange(guard, device):
+        before, selected.gpu = current(guard), device >> 8
+        return before
+
     c10 = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libc10.so"))
     guards = (ctypes.c_void_p * 2).in_dll(c10, "_ZN3c104impl26device_guard_impl_registryE")
     vtable = ctypes.string_at(ctypes.c_void_p.from_address(guards[0]).value, 8 * 40)
     methods = (ctypes.c_void_p * 40).from_buffer_copy(vtable)
-    get_device = ctypes.CFUNCTYPE(ctypes.c_uint16)(lambda: 1 | selected.gpu << 8)
-    methods[2] = ctypes.cast(get_device, ctypes.c_void_p)
+    getter = ctypes.CFUNCTYPE(ctypes.c_uint16, ctypes.c_void_p)(current)
+    setter = ctypes.CFUNCTYPE(ctypes.c_uint16, ctypes.c_void_p, ctypes.c_uint16)(exchange)
+    # exchangeDevice, getDevice, setDevice and uncheckedSetDevice
+    methods[1:5] = [ctypes.cast(each, ctypes.c_void_p) for each in (setter, getter, setter, setter)]
     guard = ctypes.c_void_p(ctypes.addressof(methods))
-    _kept.extend((get_device, methods, guard))
+    _kept.extend((getter, setter, methods, guard))
     guards[1] = ctypes.addressof(guard)
-    assert torch.empty(0, device="cuda").device == torch.device("cuda:0"), "the vtable has changed"
+    probe = torch.empty(0, device="cuda:1").new_tensor([])
+    assert (probe.device.index, selected.gpu) == (1, 0), "the vtable has changed"
 
 
 def install():
@@ -270,7 +281,8 @@ def install():
     for qualified in torch._C._dispatch_get_all_op_names():
         space, full = qualified.split("::")
         name, _, overload = full.partition(".")
-        if space == "aten" and (has_kernel(qualified, "CPU") or name in _COMPOSITES):
+        has_own = has_kernel(qualified, "CPU") or has_kernel(qualified, "CUDA")
+        if space == "aten" and (has_own or name in _COMPOSITES):
             op = getattr(getattr(aten, name), overload or "default")
             kernel = partial(op.redispatch, CPU) if name in _METADATA else partial(run, op, name)
             kernels.setdefault((full, "CUDA"), kernel)

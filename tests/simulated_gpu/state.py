@@ -17,7 +17,14 @@ SHARED_BYTES = {
     "gfx942": 64 * 1024,  # AMD's only compile
     "gfx1100": 64 * 1024,
 }
-_NOT_CALLERS = ("/simulated_gpu/", "/torch/", "/triton/runtime/", "/triton/compiler/")
+_NOT_CALLERS = (
+    "/simulated_gpu/",
+    "/torch/",
+    "/triton/runtime/",
+    "/triton/compiler/",
+    "/weakref.py",
+    "/contextlib.py",
+)
 
 
 class BreachError(RuntimeError):
