@@ -1,6 +1,5 @@
 """Attention over the pool, split along the selection, and the merge of the splits."""
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -28,20 +27,19 @@ from .common import (
     window_cell,
     window_row,
 )
+from .fetch import fetch_own
 from .latent import page_products, row_products
 from .launch import entry
 from .softmax import narrow, weigh
-
-_LATENT_HEADS = 16  # whose sums fit in a program's registers
+from .tiling import has_sole_readers, head_block, warps_and_cells
 
 
 def attend(
     store: StoreBuffers, pool: PoolBuffers, query: Query, selection: Selection, out: Tensor
 ) -> None:
     batch, heads, tokens, parts, members, _ = selection.partials.shape
-    width, exact = value_width(store.layout), query.q.dtype == torch.float32
-    block = _LATENT_HEADS if store.layout.latent else power_of_two(members)
-    tile = max(min((2048 if exact else 8192) // width, 64), 16)  # cells that fit in registers
+    width, block = value_width(store.layout), head_block(store, members)
+    warps, tile = warps_and_cells(store, members)
     _attend[(parts, tokens, batch * heads * -(-members // block))](
         query.q,
         store.window,
@@ -53,6 +51,8 @@ def attend(
         selection.choice.pages,
         selection.choice.boosts,
         selection.choice.counts,
+        selection.misses.pages,
+        selection.misses.counts,
         selection.partials,
         query.q.stride(),
         query.scale * layout.LOG2_E,
@@ -60,6 +60,7 @@ def attend(
         store.table.shape[1],
         pool.data.shape[2],
         selection.choice.pages.shape[3],
+        int(has_sole_readers(store, selection)),
         store.layout,
         HEADS=heads,
         MARKED=marked_heads(selection.choice),
@@ -69,7 +70,7 @@ def attend(
         TILE=tile,
         BLOCK_G=block,
         BLOCK_W=width,
-        **tuning(8 if exact or width > 64 else 4, 255),
+        **tuning(warps, 255),
     )
     _merge[(members, tokens, batch * heads)](
         selection.partials,
@@ -98,6 +99,8 @@ def _attend(
     chosen: tl.tensor,
     boosts: tl.tensor,
     chosen_counts: tl.tensor,
+    missed: tl.tensor,
+    missed_counts: tl.tensor,
     partials: tl.tensor,
     q_strides: tl.tuple,
     scale: float,
@@ -105,6 +108,7 @@ def _attend(
     groups: int,
     slots: int,
     most: int,
+    fetches: int,
     L: tl.constexpr,
     HEADS: tl.constexpr,
     MARKED: tl.constexpr,
@@ -116,7 +120,7 @@ def _attend(
     BLOCK_W: tl.constexpr,
 ) -> None:
     """Part 0 of a query is its window. The other parts take tiles of its pages in turn. Only a
-    latent has more than one block of heads."""
+    latent has more than one block of heads. If it `fetches`, a part first brings its misses."""
     BLOCKS: tl.constexpr = (MEMBERS + BLOCK_G - 1) // BLOCK_G
     part, token, asked = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64) // BLOCKS
     parts, tokens = tl.num_programs(0), tl.num_programs(1)
@@ -161,7 +165,21 @@ def _attend(
             sums = tl.dot(p.to(DOT), v, sums * shrink, input_precision="ieee")
             first += TILE
     else:
-        table += row * groups * 2
+        table, slot_of = table + row * groups * 2, slot_of + pool * groups * L.group_pages
+        first_slot = data.to(tl.int64) + pool * slots * L.page_bytes
+        if L.page <= TILE:
+            RUN: tl.constexpr = TILE // L.page
+            fetch_own(
+                missed + asked * most,
+                tl.load(missed_counts + asked, fetches != 0, 0),
+                chosen + query * most,
+                paged_cells // L.page,
+                (part - 1) * RUN,
+                (parts - 1) * RUN,
+                (table, head, slot_of, first_slot),
+                L,
+                RUN,
+            )
         while start < paged_cells:
             index = start + tl.arange(0, TILE)
             valid, within = index < paged_cells, index % L.page
@@ -170,8 +188,8 @@ def _attend(
             if visible is not None:
                 valid &= tl.load(visible + FIRST + page * L.page + within, valid, 0) != 0
             # The invariant: only the address depends on the pool, never the order or the maths.
-            slot = tl.load(slot_of + pool * groups * L.group_pages + page, valid, 0)
-            in_pool = data.to(tl.int64) + (pool * slots + slot) * L.page_bytes
+            slot = tl.load(slot_of + page, valid, 0)
+            in_pool = first_slot + slot.to(tl.int64) * L.page_bytes
             pages = tl.where(slot >= 0, in_pool, page_address(table, head, page, slot < 0, L))
             digests = pages
             if L.header_bytes > 0:

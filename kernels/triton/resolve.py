@@ -1,13 +1,8 @@
 """Pages to slots, in parallel within each pool.
 
-Every policy becomes a rank for each slot, and the victims are the lowest ranks, in order:
-
-    empty            0
-    clock            1 + how far the hand must travel: once more around if the slot is referenced
-    lrfu, forecast   1 + (the score's bits, then recency)
-    used by the call never
-
-So clock needs no walk, and one radix select serves all three. Nothing here loops per slot.
+Misses take the empty slots first. Clock then sweeps a tile of slots at a time, where a prefix sum
+says how far its hand gets. lrfu and forecast rank each slot by its score's bits and then by
+recency, and a radix select finds the lowest. Nothing here loops per slot.
 """
 
 import triton
@@ -15,7 +10,6 @@ import triton.language as tl
 
 from .. import policy
 from ..buffers import PoolBuffers, Selection
-from ..layout import round_up
 from .common import read_entry, tuning
 from .launch import entry
 from .radix import among_lowest, kth_lowest, push
@@ -24,8 +18,9 @@ CLOCK, LRFU = tl.constexpr(policy.CLOCK), tl.constexpr(policy.LRFU)
 IN_USE, RECENCY_SPAN = tl.constexpr(policy.IN_USE), tl.constexpr(policy.RECENCY_SPAN)
 GAIN_LIMIT, SCORE_FLOOR = tl.constexpr(policy.GAIN_LIMIT), tl.constexpr(policy.SCORE_FLOOR)
 FORECAST_KEEP = tl.constexpr(policy.FORECAST_KEEP)
-HIT = tl.constexpr(-1)  # in `used`, during a call
+NEEDED = tl.constexpr(-1)  # in `used`, during a call: the slot has one of its pages
 BLOCK = tl.constexpr(1024)
+SWEEP = tl.constexpr(256)  # slots at a time; the hand seldom goes further
 PAIRS = tl.constexpr(64)
 
 
@@ -53,7 +48,6 @@ def resolve(pool: PoolBuffers, selection: Selection) -> None:
         selection.call.pages.shape[2],
         pool.slot_of.shape[2],
         slots,
-        round_up((2 * slots).bit_length(), 8) if pool.policy == policy.CLOCK else 64,
         pool.policy,
         **tuning(8, 255, exact=True),
     )
@@ -81,7 +75,6 @@ def _resolve(
     most: int,
     pages: int,
     slots: int,
-    rank_bits: int,
     POLICY: tl.constexpr,
 ) -> None:
     head, batch, heads = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.num_programs(0)
@@ -106,20 +99,23 @@ def _resolve(
     loads = tl.minimum(misses, slots - (lookups - misses))  # the rest overflow
     tl.debug_barrier()
 
-    moved = cursor if POLICY == CLOCK else cursor + lookups
-    if loads > 0:
-        _rank(page_in, used, scores, cursor, slots, ranks, POLICY)
-        tl.debug_barrier()
-        cut, ties = kth_lowest(ranks, slots, loads, rank_bits, BLOCK)
-        _list_victims(ranks, slots, cut, ties, used, cursor, POLICY)
-        tl.debug_barrier()
-        _assign(ranks + slots, ranks + 2 * slots, loads, missed, slot_of, page_in)
-        tl.debug_barrier()
-        if POLICY == CLOCK:
-            moved = (cursor + cut) % slots  # just past the last victim
+    maps = slot_of, page_in, used
+    filled = _fill_empty_slots(missed, loads, maps, slots)
+    missed, loads, overflows = missed + filled, loads - filled, misses - loads
+    if POLICY == CLOCK:
+        moved = _sweep(missed, loads, maps, slots, cursor.to(tl.int32))
+    else:
+        moved = cursor + lookups
+        if loads > 0:
+            _rank(page_in, used, scores, cursor, slots, ranks)
+            tl.debug_barrier()
+            cut, ties = kth_lowest(ranks, slots, loads, 64, BLOCK)
+            _list_victims(ranks, slots, cut, ties)
+            tl.debug_barrier()
+            _replace_in_order(missed, loads, maps, ranks + slots, ranks + 2 * slots)
     _touch(called, lookups, slot_of, used, cursor, POLICY)
 
-    tallies += tl.where(column == 0, lookups, tl.where(column == 1, misses, misses - loads))
+    tallies += tl.where(column == 0, lookups, tl.where(column == 1, misses, overflows))
     tl.store(counters + 3 * pool + column, tallies, column < 3)
     tl.store(missed_counts + asked, misses)
     tl.store(cursors + pool, moved)
@@ -173,13 +169,62 @@ def _look_up(
         page = tl.load(called + index, index < lookups, 0)
         slot = tl.load(slot_of + page, index < lookups, -1)
         misses = push(missed, misses, page, (index < lookups) & (slot < 0))
-        tl.store(used + slot, HIT, slot >= 0)
+        tl.store(used + slot, NEEDED, slot >= 0)
         if POLICY == LRFU:
             score = tl.load(scores + page, slot >= 0, 0.0)
             tl.debug_barrier()
             tl.store(scores + page, score + gain, slot >= 0)
         start += BLOCK
     return misses
+
+
+@triton.jit
+def _place(missed: tl.tensor, slot: tl.tensor, wanted: tl.tensor, maps: tl.tuple) -> None:
+    """Where `wanted`, the page that `missed` points to takes `slot`."""
+    slot_of, page_in, used = maps
+    page, evicted = tl.load(missed, wanted, 0), tl.load(page_in + slot, wanted, -1)
+    tl.debug_barrier()
+    tl.store(slot_of + evicted, -1, evicted >= 0)
+    tl.store(slot_of + page, slot, wanted)
+    tl.store(page_in + slot, page, wanted)
+    tl.store(used + slot, NEEDED, wanted)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _fill_empty_slots(missed: tl.tensor, loads: tl.tensor, maps: tl.tuple, slots: int) -> tl.tensor:
+    """Returns how many of the misses found one."""
+    start, filled = 0, 0
+    while (start < slots) & (filled < loads):
+        slot = start + tl.arange(0, 2 * BLOCK)
+        empty = (tl.load(maps[1] + slot, slot < slots, 0) < 0).to(tl.int32)
+        count = tl.sum(empty)
+        if count > 0:
+            turn = filled + tl.cumsum(empty, 0) - empty
+            _place(missed + turn, slot, (empty != 0) & (turn < loads), maps)
+        filled = tl.minimum(filled + count, loads)
+        start += 2 * BLOCK
+    return filled
+
+
+@triton.jit
+def _sweep(
+    missed: tl.tensor, loads: tl.tensor, maps: tl.tuple, slots: int, hand: tl.tensor
+) -> tl.tensor:
+    """Clock: the hand takes unreferenced slots and clears the others. Returns where it stops."""
+    taken, ahead = 0, tl.arange(0, SWEEP)
+    while taken < loads:
+        slot = tl.where(hand + ahead < slots, hand + ahead, hand + ahead - slots)
+        use = tl.load(maps[2] + slot, ahead < slots, NEEDED)
+        free = (use == 0).to(tl.int32)
+        turn = taken + tl.cumsum(free, 0) - free
+        reached = (ahead < slots) & (turn < loads)
+        tally = tl.sum(tl.where(reached, 1 + (free << 16), 0))  # two counts in one reduction
+        _place(missed + turn, slot, reached & (use == 0), maps)
+        tl.store(maps[2] + slot, 0, reached & (use > 0))
+        tl.debug_barrier()
+        hand, taken = (hand + (tally & 0xFFFF)) % slots, taken + (tally >> 16)
+    return hand
 
 
 @triton.jit
@@ -190,39 +235,21 @@ def _rank(
     cursor: tl.tensor,
     slots: int,
     ranks: tl.tensor,
-    POLICY: tl.constexpr,
 ) -> None:
     start = 0
     while start < slots:
         slot = start + tl.arange(0, BLOCK)
-        page = tl.load(page_in + slot, slot < slots, -1)
+        page = tl.load(page_in + slot, slot < slots, 0)
         use = tl.load(used + slot, slot < slots, 0)
-        if POLICY == CLOCK:
-            rank = _ahead_of(cursor, slot, slots) + use * slots
-        else:
-            score = tl.load(scores + page, page >= 0, 0.0).to(tl.int32, bitcast=True)
-            rank = (score.to(tl.int64) << 32) | tl.maximum(use - cursor + RECENCY_SPAN, 0)
-        rank = tl.where(page < 0, 0, tl.where(use == HIT, IN_USE, 1 + rank))
-        tl.store(ranks + slot, rank, slot < slots)
+        score = tl.load(scores + page).to(tl.int32, bitcast=True)
+        rank = (score.to(tl.int64) << 32) | tl.maximum(use - cursor + RECENCY_SPAN, 0)
+        tl.store(ranks + slot, tl.where(use == NEEDED, IN_USE, rank), slot < slots)
         start += BLOCK
 
 
 @triton.jit
-def _ahead_of(hand: tl.tensor, slot: tl.tensor, slots: int) -> tl.tensor:
-    return tl.where(slot >= hand, slot - hand, slot - hand + slots)
-
-
-@triton.jit
-def _list_victims(
-    ranks: tl.tensor,
-    slots: int,
-    cut: tl.tensor,
-    ties: tl.tensor,
-    used: tl.tensor,
-    hand: tl.tensor,
-    POLICY: tl.constexpr,
-) -> None:
-    """Puts the victims and their ranks after `ranks`, and clears the bits that the hand passed."""
+def _list_victims(ranks: tl.tensor, slots: int, cut: tl.tensor, ties: tl.tensor) -> None:
+    """Puts the victims after `ranks`, and their ranks after those."""
     start, count = 0, 0
     while start < slots:
         slot = start + tl.arange(0, BLOCK)
@@ -230,19 +257,12 @@ def _list_victims(
         victim, ties = among_lowest(rank, slot < slots, cut, ties)
         push(ranks + slots, count, slot, victim)
         count = push(ranks + 2 * slots, count, rank, victim)
-        if POLICY == CLOCK:
-            tl.store(used + slot, 0, (rank != IN_USE) & (_ahead_of(hand, slot, slots) < cut))
         start += BLOCK
 
 
 @triton.jit
-def _assign(
-    victims: tl.tensor,
-    ranks: tl.tensor,
-    loads: tl.tensor,
-    missed: tl.tensor,
-    slot_of: tl.tensor,
-    page_in: tl.tensor,
+def _replace_in_order(
+    missed: tl.tensor, loads: tl.tensor, maps: tl.tuple, victims: tl.tensor, ranks: tl.tensor
 ) -> None:
     """The n-th miss takes the n-th victim. They are few, so counting pairs beats a sort."""
     start = 0
@@ -258,12 +278,7 @@ def _assign(
             sooner = (rival < rank) | ((rival == rank) & (other < index[:, None]))
             order += tl.sum(sooner.to(tl.int32), 1)
             first += PAIRS
-        slot, page = tl.load(victims + index, real, 0), tl.load(missed + order, real, 0)
-        evicted = tl.load(page_in + slot, real, -1)
-        tl.debug_barrier()
-        tl.store(slot_of + evicted, -1, evicted >= 0)
-        tl.store(slot_of + page, slot, real)
-        tl.store(page_in + slot, page, real)
+        _place(missed + order, tl.load(victims + index, real, 0), real, maps)
         start += PAIRS
 
 

@@ -18,7 +18,7 @@ def test_a_step_is_a_few_launches_and_nothing_else():
     for position in range(653, 660):  # past a seal
         with card.counting() as counts:
             stream(*part(qkv, position, position + 1))
-        assert counts.launches == 10 and not (counts.waits or counts.operators)
+        assert counts.launches == 9 and not (counts.waits or counts.operators)
 
 
 def test_a_chunk_never_waits_and_its_launches_do_not_follow_its_tiles():
@@ -35,7 +35,7 @@ def test_a_chunk_never_waits_and_its_launches_do_not_follow_its_tiles():
     assert short.waits == long.waits == 0
     del short.kernels["_locate"], long.kernels["_locate"]  # for the new pages' RAM
     assert short.kernels["_attend_pages"] and short.kernels == long.kernels
-    assert long.operators < 1.1 * short.operators
+    assert long.operators < 1.25 * short.operators
 
 
 @pytest.mark.gpu

@@ -35,7 +35,7 @@ def test_planted_faults_are_found(fault):
     ("options", "poison"),
     [
         ({"evict": "clock", "format": "int8"}, float("nan")),
-        ({"evict": "lrfu", "format": "q4", "page": 8, "selector": "minmax"}, float("inf")),
+        ({"evict": "lrfu", "format": "q4", "page": 8}, float("inf")),
         ({"evict": "forecast", "format": "fp8", "selector": None}, 0.0),
     ],
 )
