@@ -1,7 +1,16 @@
+from weakref import WeakValueDictionary
+
 import pytest
 
+from kvstream_torch._stream import arena
 from tests.gpu.models import model_of
 from tests.hf.tokenizer import byte_tokenizer
+
+
+@pytest.fixture(autouse=True)
+def own_arenas(monkeypatch):
+    """FastAPI's caches keep an earlier test's server alive, and so the RAM that it pinned."""
+    monkeypatch.setattr(arena, "_arenas", WeakValueDictionary())
 
 
 @pytest.fixture(scope="session")

@@ -7,9 +7,10 @@ import torch
 
 from kvstream_torch import StreamingCache, enable
 from kvstream_torch._stream import arena, sealing
-from tests.gpu.models import SPARSE, model_of
+from tests.cli.serving import serving
+from tests.gpu.models import HYBRID, SPARSE, SPARSE_FLAGS, model_of
 from tests.helpers import part, random_qkv, relative_error
-from tests.hf.models import generated_logits, prompt
+from tests.hf.models import generated_logits, logits, prompt
 from tests.simulated_gpu import card
 from tests.stream.packing import packed_cache, run_pass
 
@@ -61,6 +62,40 @@ def test_generating(way, samples):
         return torch.cat(answers).cpu()
 
     under_each_failure(journey, samples)
+
+
+@pytest.mark.parametrize("samples", [2, pytest.param(16, marks=pytest.mark.slow)])
+def test_saving_and_loading(samples, tmp_path):
+    model, ids = model_of(HYBRID), prompt(161).cuda()
+
+    def journey():
+        logits(model, cache := StreamingCache(model, **SPARSE), ids[:, :-1])
+        cache.save(tmp_path / "cache")
+        loaded = StreamingCache.load(tmp_path / "cache", model, **SPARSE)
+        return logits(model, loaded, ids[:, -1:]).cpu()
+
+    under_each_failure(journey, samples)
+
+
+@pytest.mark.parametrize("samples", [2, pytest.param(16, marks=pytest.mark.slow)])
+def test_the_server_goes_on(samples, folders, tmp_path):
+    """Each prompt is new, and is asked twice, so that it is kept and then resumed."""
+    room = "--context", 256, "--parallel", 2, "--reuse-dir", tmp_path
+    with serving(folders(), *SPARSE_FLAGS, *room, "--device", "cuda") as server:
+
+        def answers(salt):
+            fields = {"max_tokens": 3, "extra_body": {"cache_salt": salt}}
+            replies = [server.complete("A menu. " * 20 + end, **fields) for end in ".?"]
+            assert replies[1].usage.prompt_tokens_details.cached_tokens
+            return [reply.choices[0].text for reply in replies]
+
+        with card.counting() as counts:
+            expected = answers("first")
+        for at in range(samples):
+            card.pins_left = counts.pins * at // samples
+            with card.counting() as failing:
+                assert answers(str(at)) == expected
+            assert failing.refused_pins
 
 
 def test_the_fast_kernels_return_once_the_unpinned_pages_have_gone():

@@ -6,6 +6,7 @@ from importlib import import_module
 import pytest
 import torch
 
+from kvstream_torch._base.options import PAGES
 from kvstream_torch.kernels import triton as package
 from kvstream_torch.kernels.layout import FORMATS
 from kvstream_torch.kernels.triton.launch import Entry
@@ -47,7 +48,7 @@ def test_a_format(format):
     if card.target == "sm_61" and dtype == torch.bfloat16:
         dtype = torch.float16
     evict = ("clock", "lrfu", "forecast")[turn // 2 % 3]
-    check(Case(dtype, 64, 2, extras=turn % 2), format=format, evict=evict)
+    check(Case(dtype, 64, 2, extras=turn % 2), format=format, evict=evict, page=PAGES[turn % 5])
 
 
 def passes_on(target, *arguments):

@@ -2,11 +2,11 @@
 
 import gc
 from contextlib import nullcontext
-from importlib import import_module
 
 import pytest
 import torch
 
+from kvstream_torch.kernels.triton import attend, resolve
 from kvstream_torch.kernels.triton.launch import Entry
 from tests.gpu.histories import Case, play
 from tests.gpu.models import SPARSE
@@ -67,23 +67,33 @@ def test_a_wait_within_a_capture(monkeypatch):
     assert "waits for the device during a capture" in card.breaches[0]
 
 
-@pytest.mark.parametrize(
-    ("kernel", "old", "new", "verdict"),
-    [
-        ("attend", "out = partials + (", "out = partials + 0 * (", "between blocks"),
-    ],
-)
-def test_a_fault_in_a_kernel(kernel, old, new, verdict, monkeypatch):
-    module = import_module(f"kvstream_torch.kernels.triton.{kernel}")
-    entry = getattr(module, f"_{kernel}")
-    source = entry.jit.src
+PLANTS = {  # the verdict: a function, its text, and what that becomes
+    "between warps": (attend._attend.jit, "MEMBERS + member) *", "MEMBERS + 0 * member) *"),
+    "between blocks": (attend._attend.jit, "out = partials + (", "out = partials + 0 * ("),
+    "misaligned": (
+        attend._attend.jit,
+        "slot.to(tl.int64) * L.page_bytes",
+        "slot * L.page_bytes + 2",
+    ),
+    "out of bounds": (resolve._resolve.jit, "slot_of + pool * pages,", "slot_of - 4,"),
+}
+
+
+@pytest.mark.parametrize("verdict", PLANTS)
+def test_a_fault_in_a_kernel(verdict):
+    def rewrite(text):
+        function._unsafe_update_src(text)
+        for entry in (attend._attend, resolve._resolve):
+            entry.jit.hash = None
+            entry.jit.device_caches.clear()
+            entry._binaries.clear()
+
+    function, old, new = PLANTS[verdict]
+    source = function.src
     assert old in source
-    monkeypatch.setattr(entry, "_binaries", {})
-    entry.jit.device_caches.clear()
-    entry.jit._unsafe_update_src(source.replace(old, new))
+    rewrite(source.replace(old, new))
     try:
         with pytest.raises(BreachError, match=verdict):
-            check(SMALL)
+            play(SMALL, "cuda", [500], [1], **SPARSE)
     finally:
-        entry.jit._unsafe_update_src(source)
-        entry.jit.device_caches.clear()
+        rewrite(source)

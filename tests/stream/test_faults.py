@@ -12,7 +12,6 @@ import torch
 
 from kvstream_torch import KVStream
 from kvstream_torch._base import ram as _ram
-from kvstream_torch._stream import arena as _arena
 from kvstream_torch._stream.backends import choose_backend
 from tests.helpers import (
     FAST_BACKENDS,
@@ -217,26 +216,6 @@ def test_ram_that_cannot_be_allocated(stream, monkeypatch):
             patch.setattr(owner, name, value)
             with pytest.raises(MemoryError, match="shorter context"):
                 stream.append(huge, huge)
-
-
-def test_ram_that_cannot_be_pinned_is_said_once(monkeypatch, recwarn):
-    empty = torch.empty
-
-    def cannot_pin(*size, pin_memory=False, **options):
-        if pin_memory:
-            raise RuntimeError("CUDA error: out of memory")
-        return empty(*size, **options)
-
-    backend = "triton" if torch.cuda.is_available() else "cpu"
-    qkv = random_qkv(610, backend=backend)
-    expected = decode(filled(qkv, 600), qkv)
-    monkeypatch.setattr(torch, "empty", cannot_pin)
-    monkeypatch.setattr(_arena, "needs_pinning", lambda device: True)
-    monkeypatch.setattr(_arena, "_arenas", weakref.WeakValueDictionary())
-    _arena._warn_unpinned.cache_clear()
-    for _ in range(2):
-        torch.testing.assert_close(decode(filled(qkv, 600), qkv), expected)
-    assert sum("pinned" in str(warning.message) for warning in recwarn) == 1
 
 
 @pytest.mark.parametrize("backend", [*FAST_BACKENDS, "reference"])
