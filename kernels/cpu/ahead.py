@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from ..notice import announce_compiling
-from .compile import ENTRIES, entry_name, rehearsal
+from .compile import ENTRIES, dry_run, entry_name
 from .disk_cache import is_kept, lacks
 
 _MOST_PROCESSES = 4  # each takes about 0.7 GB, and the largest kernel is a quarter of the work
@@ -27,11 +27,12 @@ Kernels = list[tuple[Any, tuple[Any, ...]]]  # each with the types of its argume
 @contextmanager
 def compiling_only(cores: int) -> Iterator[None]:
     """Within the block no step kernel runs. Those that would have are compiled at its end."""
-    rehearsal.asked = asked = {}
+    asked: dict[Any, tuple[Any, ...]] = {}
+    dry_run.asked = asked
     try:
         yield
     finally:
-        rehearsal.asked = None
+        dry_run.asked = None
     missing = [each for each in asked.items() if is_kept(each[0]) and lacks(*each)]
     if (others := min(cores, len(missing), _MOST_PROCESSES) - 1) > 0:
         _share(missing, others)

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import event, types
+from numba import types
+from numba.core import event
 
 from ..notice import announce_compiling, count_kernel
 from .disk_cache import cache_on_disk
@@ -20,11 +21,11 @@ _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _MARK = "_kvstream_"  # in a kernel's name, before its version
 
 
-class _Rehearsal(threading.local):
+class _DryRun(threading.local):
     asked: dict[Any, tuple[Any, ...]] | None = None  # each kernel's types, while none is to run
 
 
-rehearsal = _Rehearsal()
+dry_run = _DryRun()
 ENTRIES: dict[tuple[str, str], Any] = {}  # each kernel, by its `entry_name`
 
 
@@ -61,7 +62,7 @@ def step_kernel(function: Callable[..., Any], parallel: bool = False) -> Callabl
 
     def launch(*args: Any) -> Any:
         nonlocal entry
-        if (asked := rehearsal.asked) is not None:
+        if (asked := dry_run.asked) is not None:
             if not entry and compiled not in asked:
                 asked[compiled] = tuple(map(numba.typeof, args))
             return None

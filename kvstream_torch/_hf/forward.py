@@ -39,8 +39,8 @@ def run_pass(
             return _forward(contents, None, forward, model, args, kwargs)
         finally:
             passes.current = None
-            for rows in () if compiling else contents.rows:
-                rows.abort()  # a capture that has failed between layers ran nothing
+            for each in () if compiling else contents.rows:
+                each.abort()  # a capture that has failed between layers ran nothing
 
     start, outputs = contents.checked_length(), []
     given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))

@@ -104,7 +104,8 @@ class StreamedLayer(DynamicLayer):
         """The rest are scale, padding, indices, softcap, sinks, the reader's number, and a latent's
         expansion."""
         assert self.passes.current is not None
-        return self.stream._attend(q, kv, *rest, causal=self.passes.current.causal)
+        rest += (self.passes.current.causal,)
+        return self.stream._attend(q, kv, *rest)
 
     def announce(self, prompt_length: int) -> None:
         self.stream._prompt_length = prompt_length or None

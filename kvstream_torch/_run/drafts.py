@@ -44,7 +44,9 @@ class Drafter:
         chances = np.cumprod(matches / (matches + self._doubt))
         chances = chances[chances >= _LEAST_CHANCE]
         # A copy that reaches the end of the text repeats itself.
-        return Guess(np.resize(text[end : end + len(chances)], len(chances)).tolist(), chances)
+        return Guess(
+            np.resize(text[end : end + len(chances)], len(chances)).tolist(), list(chances)
+        )
 
     def learn(self, drafted: int, accepted: int) -> None:
         doubt = self._doubt * 0.9**accepted * (2 if accepted < drafted else 1)

@@ -126,9 +126,11 @@ class Driver:
         cached, as `_read_together` does."""
         own, longest = prompts[::copies], max(map(len, prompts))
         engine = self._engines.for_prompts(min(len(own), _MOST_READERS), longest)
-        wishes = ({"read_to": len(each) - unread, "wants_ending": True} for each in own)
-        pairs = zip(own, wishes, strict=True)
-        self._submit(engine, [Generation(each.tolist(), 0, **more) for each, more in pairs], 1)
+        readings = [
+            Generation(each.tolist(), 0, read_to=len(each) - unread, wants_ending=True)
+            for each in own
+        ]
+        self._submit(engine, readings, 1)
         self._drain(engine)
         self._generations = [each for each in self._generations for _ in range(copies)]
         self._leave_engine(fills=True)

@@ -1,6 +1,7 @@
 """Setting an engine up for a model: its sizes, its limit on RAM and its library."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -34,7 +35,7 @@ class Opened(NamedTuple):
         self.ram_limit.close()
 
 
-def choose_job(model: Any, options: dict[str, Any], **sizes: Any) -> Job:
+def choose_job(model: Any, options: Mapping[str, Any], **sizes: Any) -> Job:
     """`options` are a cache's, as the user gave them. The `sizes` are those of `choose`."""
     given = {name: value for name, value in options.items() if name != "resident"}
     return choose(model, Options.parse(**given), resident=options.get("resident"), **sizes)

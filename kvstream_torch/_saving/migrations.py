@@ -16,10 +16,7 @@ from .._base.options import Options
 Description = dict[str, Any]
 
 _HOW_VERSION_1_RAN = {"prefill": "dense", "threshold": 0}
-_REMOVED_OPTIONS = (
-    "tail",
-    "scan",
-)  # they chose how pages were read, and never how they were stored
+_REMOVED_OPTIONS = ("tail", "scan")  # they chose how pages were read, never how they were stored
 _VERSION_1_SAMPLES = 64  # of each matrix
 
 
@@ -54,8 +51,8 @@ def _upgrade_version_1(description: Description, file: Any) -> dict[str, Tensor]
     """Its rows shared no pages, only q4 keys had headers, and it knew only one row's ids."""
     ids = torch.tensor([description["tokens"] or []], dtype=torch.int32)
     tensors = {"history.ids": ids[:, : description["length"]]}
-    history = {"ids": {"tensor": "history.ids"}, "regime": "", "mixed_from": None, "offsets": []}
-    description["history"] = history
+    unmoved: Description = {"regime": "", "mixed_from": None, "offsets": []}
+    description["history"] = {"ids": {"tensor": "history.ids"}} | unmoved
     stored = Options(**{name: description["options"][name] for name in ("format", "page")})
     for index, layer in enumerate(description["layers"]):
         if stream := layer.get("stream"):

@@ -66,7 +66,7 @@ class Lockstep:
         self = cls(PackedCache({}, len(rows)), Positions((len(rows), shape.kv_heads), shape.device))
         self.cache.adopt(0, Layer(shape, len(rows)))
         for snapshot in rows:
-            self.cache.admit(0, snapshot and {0: snapshot})
+            self.cache.admit(0, None if snapshot is None else {0: snapshot})
         cells = self.cells()
         length = max(cells) if real is None else real.shape[1]
         padding = [length - count for count in cells]

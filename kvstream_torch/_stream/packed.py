@@ -61,7 +61,8 @@ class PackedCache:
             with working_on(shape.device):
                 self.adopt(index, Layer(shape, rows))
         if tokens:
-            self._each(lambda layer: (layer.widen(tokens), layer.fit()))
+            self._each(lambda layer: layer.widen(tokens))
+            self._each(Layer.fit)
 
     def adopt(self, index: int, layer: Layer) -> None:
         """Takes a layer that holds the same sequences, and lets it share the others' scratch."""
@@ -375,7 +376,7 @@ class PackedCache:
         return sequence
 
     def _each(self, work: Callable[[Layer], Result]) -> list[Result]:
-        results = []
+        results: list[Result] = []
         for device, layers in groupby(self.layers.values(), lambda layer: layer.shape.device):
             with working_on(device):
                 results += map(work, layers)

@@ -262,7 +262,7 @@ class KVStream(torch.nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Shares the sealed pages, and copies the pool. Select hooks stay with the original."""
         copy = memo[id(self)] = object.__new__(type(self))
-        own = {"_rows": None, "_select_hooks": OrderedDict()}
+        own: dict[str, Any] = {"_rows": None, "_select_hooks": OrderedDict()}
         copy.__setstate__(deepcopy(self.__getstate__() | own, memo))
         if self._rows:
             copy._hold(self._snapshots(), self._real())

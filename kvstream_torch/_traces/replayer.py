@@ -76,7 +76,7 @@ class Replayer:
     @property
     def sizes(self) -> list[int]:
         """Slots, from a pool as wide as the widest call to one that never evicts."""
-        spaced = np.geomspace(self.widest, self.most_pages, _SIZES) if self.lookups else []
+        spaced = np.geomspace(self.widest, self.most_pages, _SIZES).tolist() if self.lookups else []
         return sorted({round(size) for size in spaced})
 
     def run(self, policy: str, slots: int, half_life: float | None = None) -> Array:

@@ -21,14 +21,14 @@ from ..kernels.layout import FIRST, GROUP
 
 
 @dataclass(eq=False)
-class _Request:
+class _Admitted:
     row: int
     blocks: list[int]
     inherited: int  # leading blocks that were a prefix hit
     scored: range  # the prompt's positions whose logits it asks for
 
 
-class _Contents(NamedTuple):
+class _BlockPages(NamedTuple):
     """Of a full block, by layer. Neighbouring blocks both hold the group that spans their border,
     since vLLM may evict one of them, or put an equal one in its place."""
 
@@ -39,9 +39,9 @@ class _Contents(NamedTuple):
 class Sequences:
     def __init__(self, cache: PackedCache, block_size: int, keeps_prefixes: bool) -> None:
         self.cache, self.block_size, self.keeps_prefixes = cache, block_size, keeps_prefixes
-        self._requests: dict[str, _Request] = {}
+        self._requests: dict[str, _Admitted] = {}
         # The running request that writes a block, or what it left there.
-        self._blocks: dict[int, _Request | _Contents] = {}
+        self._blocks: dict[int, _Admitted | _BlockPages] = {}
 
     def start(
         self,
@@ -60,7 +60,7 @@ class Sequences:
         if cached != len(inherited) * self.block_size or not self._blocks.keys() >= set(inherited):
             raise RuntimeError(f"vLLM says that {cached} tokens are cached, and we never saw them")
         row = self.cache.admit(prompt_length, self._prefix(inherited) if cached else None)
-        self._requests[name] = _Request(row, inherited, len(inherited), scored)
+        self._requests[name] = _Admitted(row, inherited, len(inherited), scored)
         self.extend(name, blocks[len(inherited) :])
 
     def extend(self, name: str, blocks: Sequence[int]) -> None:
@@ -102,7 +102,7 @@ class Sequences:
         running = self._requests.values()
         require(len(running) == self.cache.rows - self.cache.free_rows, "a row has one request")
         written = {block: r for r in running for block in r.blocks[r.inherited :]}
-        writers = {block: r for block, r in self._blocks.items() if isinstance(r, _Request)}
+        writers = {block: r for block, r in self._blocks.items() if isinstance(r, _Admitted)}
         require(written == writers, "a block has one writer")
         for request in running:
             room = len(request.blocks) * self.block_size
@@ -112,7 +112,9 @@ class Sequences:
             require(len(groups) == self.held_groups(), "all layers hold as many groups")
 
     def _groups(self, index: int) -> set[Group]:
-        kept = (held.groups[index] for held in self._blocks.values() if isinstance(held, _Contents))
+        kept = (
+            held.groups[index] for held in self._blocks.values() if isinstance(held, _BlockPages)
+        )
         return set(chain(*kept, *self.cache.layers[index].store.groups))
 
     def _span(self, position: int) -> slice:
@@ -120,7 +122,7 @@ class Sequences:
         start = position * self.block_size
         return slice(max(start - FIRST, 0) // GROUP, groups_covering(start + self.block_size))
 
-    def _contents(self, request: _Request, full: int) -> dict[int, _Contents]:
+    def _contents(self, request: _Admitted, full: int) -> dict[int, _BlockPages]:
         """Of the blocks that a request wrote itself, among its first `full`."""
         if full <= request.inherited:
             return {}
@@ -128,7 +130,7 @@ class Sequences:
         cells, wanted = self.cache.length(row), full * self.block_size
         sealed = {index: sealed_prefix(layer, row, cells, wanted) for index, layer in layers}
         return {
-            request.blocks[position]: _Contents(
+            request.blocks[position]: _BlockPages(
                 {index: groups[self._span(position)] for index, groups in sealed.items()},
                 {} if position else {index: first_cells(layer, row) for index, layer in layers},
             )
@@ -137,11 +139,11 @@ class Sequences:
 
     def _prefix(self, blocks: list[int]) -> dict[int, Snapshot]:
         held = {block: self._blocks[block] for block in blocks}
-        writers = {h: at + 1 for at, h in enumerate(held.values()) if isinstance(h, _Request)}
-        running: dict[int, _Contents] = {}
+        writers = {h: at + 1 for at, h in enumerate(held.values()) if isinstance(h, _Admitted)}
+        running: dict[int, _BlockPages] = {}
         for writer, full in writers.items():
             running |= self._contents(writer, full)
-        parts = [h if isinstance(h, _Contents) else running[block] for block, h in held.items()]
+        parts = [h if isinstance(h, _BlockPages) else running[block] for block, h in held.items()]
         snapshots, cells = {}, len(blocks) * self.block_size
         for index, layer in self.cache.layers.items():
             groups: list[Group] = []

@@ -82,7 +82,7 @@ class SlabAndPackedLayer(SlabLayer, PackedLayer):
 
     def __init__(self, index: int, passes: Passes, own: HybridLayer) -> None:
         PackedLayer.__init__(self, index, passes, own)
-        SlabLayer.__init__(self, number_of_states=own.number_of_states)
+        cache_utils.LinearAttentionLayer.__init__(self, number_of_states=own.number_of_states)
 
     def state(self, place: int, length: int) -> dict[str, Any]:
         return super().state(place, length) | {"is_initialized": True}

@@ -19,6 +19,8 @@ class RingLayer(DynamicSlidingWindowLayer):
     draft or a failure. A chunk runs the stock layer's code, and reaches the ring in `commit`."""
 
     call: RowCall
+    keys: Any  # the stock layer's, during a chunk
+    values: Any
     rings: tuple[Tensor, ...] = ()  # keys and values, [rows, heads, size, head_dim]
 
     def allocate(self, rows: int, longest: int | None) -> None:

@@ -102,7 +102,8 @@ class SharedRows:
             copies = [
                 x for s in self._layers.slabs for x in s.accepted(place, width, length - past)
             ]
-            torch._foreach_copy_(*map(list, zip(*copies, strict=True)))
+            targets, sources = zip(*copies, strict=True)
+            torch._foreach_copy_(targets, sources)
         self.source.truncate(row, length)
         self._spoiled.discard(row)
 

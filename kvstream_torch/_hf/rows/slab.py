@@ -33,6 +33,8 @@ class SlabLayer(LinearAttentionLayer):
     """
 
     call: RowCall
+    conv_states: dict[int, Any]
+    recurrent_states: dict[int, Any]
     slabs: dict[Key, Tensor] = {}  # noqa: RUF012 (it is replaced, never changed)
 
     def allocate(self, rows: int, longest: int | None) -> None:
@@ -120,5 +122,5 @@ class SlabLayer(LinearAttentionLayer):
         return self.call.length
 
     def _shown(self) -> dict[Key, Tensor]:
-        held = ((kind, *item) for kind in _KINDS for item in getattr(self, kind).items())
-        return {(kind, number): state for kind, number, state in held if state is not None}
+        held = {(kind, n): state for kind in _KINDS for n, state in getattr(self, kind).items()}
+        return {key: state for key, state in held.items() if state is not None}
