@@ -447,13 +447,13 @@ class Engine:
         generation = each.generation
         if each.row >= 0:
             self._hand_down(each, leaving=True)
-            if generation.wants_ending:
-                try:
+            try:
+                if generation.wants_ending:
                     generation.ending = each.now()
-                except Exception as error:
-                    generation.error, finish = generation.error or error, "failed"
-            with if_memory_allows("this prompt is not kept"):
-                self._keep(each)
+                with if_memory_allows("this prompt is not kept"):
+                    self._keep(each)
+            except Exception as error:
+                generation.error, finish = generation.error or error, "failed"
         for pending in (each.lookup, each.parked):
             if pending:
                 pending.cancel()

@@ -111,3 +111,19 @@ def test_an_allocation_that_fails_between_passes_costs_only_the_newest_request(m
     run(engine, first, second)
     first.check(tiny("llama"))
     assert second.error is ERRORS[2]
+
+
+@pytest.mark.filterwarnings("ignore:memory is short")
+@pytest.mark.parametrize("error", [ERRORS[2], RuntimeError("could not create a primitive")])
+def test_a_failure_while_a_prompt_is_kept_costs_at_most_its_request(error, monkeypatch):
+    engine, errors, snapshot = engine_for(tiny("llama"), **EXACT), [error], PackedCache.snapshot
+
+    def failing(*args):
+        if errors:
+            raise errors.pop()
+        return snapshot(*args)
+
+    monkeypatch.setattr(PackedCache, "snapshot", failing)
+    short, long = run(engine, Scripted(ids(20), 1), Scripted(ids(30), 9))
+    long.check(tiny("llama"))
+    assert not errors and short.error is (None if error in ERRORS else error)
