@@ -24,7 +24,7 @@ with open("README.md", encoding="utf-8") as readme:
 
 setup(
     name="kvstream-torch",
-    version="0.3.0",
+    version="0.4.0",
     description="A KV cache that lives in RAM and streams its hot pages to the GPU",
     long_description=long_description,
     long_description_content_type="text/markdown",
