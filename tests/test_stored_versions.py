@@ -1,7 +1,7 @@
 """Files that each release wrote, for the model of the version 1 fixtures. They are never rewritten.
 
-`dense.safetensors` holds how release 0.3 went on from them with `budget=None`, which reads every
-stored cell and does not depend on how pages are selected. Folders are tested in tests/reuse.
+`dense.safetensors` holds how release 0.3, or a later file's own, went on from them with
+`budget=None`, which does not depend on how pages are selected. Folders are tested in tests/reuse.
 """
 
 import copy
@@ -26,12 +26,10 @@ def path(version, name):
     return FIXTURES / f"version{version}" / f"{name}.safetensors"
 
 
-@pytest.mark.parametrize(("version", "length"), [(2, 420), (3, 280)])
+@pytest.mark.parametrize(("version", "length"), [(2, 420), (3, 280), (4, 300)])
 def test_a_stream_of_beams_with_levelled_keys(version, length):
-    stream, given = (
-        KVStream.load(path(version, "stream"), budget=None),
-        path(version, "continuations"),
-    )
+    stream = KVStream.load(path(version, "stream"), budget=None)
+    given = path(version, "continuations")
     assert stream.length == length
     out = stream(*(load_file(given)[f"stream.{name}"] for name in "qkv"))
     assert relative_error(out, load_file(path(version, "dense"))["stream.out"]) < 1e-3
@@ -57,7 +55,7 @@ def test_a_cache_of_version_1(model):
         StreamingCache.load(path(1, "cache"), other)
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_a_padded_cache_with_a_sliding_layer(model, version):
     cache = StreamingCache.load(path(version, "cache"), model, budget=None)
     ids = load_file(path(version, "continuations"))["cache.ids"]
@@ -66,7 +64,7 @@ def test_a_padded_cache_with_a_sliding_layer(model, version):
     assert relative_error(logits, load_file(path(version, "dense"))["cache.logits"]) < 1e-3
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_an_old_cache_selects_under_its_own_options_and_saves_as_todays(model, version, tmp_path):
     old = StreamingCache.load(path(version, "cache"), model)
     old.save(tmp_path / "cache")

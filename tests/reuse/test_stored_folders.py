@@ -18,6 +18,7 @@ _ALL = {"selector": "sketch", "stickiness": 4, "page": 16, "prefill": "sparse", 
 OPTIONS = {
     2: _ALL | {"format": "int8", "budget": 256},
     3: _ALL | {"format": "k8v4", "budget": 512},
+    4: _ALL | {"format": "fp8", "budget": 256},
 }
 each_version = pytest.mark.parametrize("version", OPTIONS)
 
@@ -27,9 +28,9 @@ def model():
     return transformers.AutoModelForCausalLM.from_pretrained(FIXTURES / "version1")
 
 
-def copied(version, target):
+def copied(version, target, folder="reuse"):
     """Returns a prompt whose first 400 tokens the folder holds."""
-    shutil.copytree(FIXTURES / f"version{version}" / "reuse", target, dirs_exist_ok=True)
+    shutil.copytree(FIXTURES / f"version{version}" / folder, target, dirs_exist_ok=True)
     return load_file(FIXTURES / f"version{version}" / "continuations.safetensors")["reuse.ids"]
 
 
@@ -69,3 +70,8 @@ def test_prompts_from_before_tenants_serve_the_nameless_and_the_heir(model, tmp_
     ids, keeper = copied(3, tmp_path), Keeper(model, tmp_path, ram=0, **OPTIONS[3])
     keeper.library.heir = "alice"
     assert [keeper.find(ids, tenant).length for tenant in ("", "alice", "bob")] == [400, 400, 0]
+
+
+def test_a_tenants_prompt_serves_that_tenant_alone(model, tmp_path):
+    ids, keeper = copied(4, tmp_path, "tenant"), Keeper(model, tmp_path, ram=0, **OPTIONS[4])
+    assert [keeper.find(ids, tenant).length for tenant in ("", "alice", "bob")] == [0, 400, 0]
