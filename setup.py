@@ -16,7 +16,7 @@ SERVE = [
     "uvicorn>=0.30",
 ]
 GGUF = ["accelerate", "gguf>=0.17"]
-PEERS = ["anthropic", "openai", "peft", "torchao"]  # what the tests use beside the cache
+PEERS = ["anthropic", "bitsandbytes", "openai", "peft", "torchao"]  # the tests use them
 TOOLS = ["mypy", "pytest", "pytest-xdist", "ruff", "uv"]
 
 with open("README.md", encoding="utf-8") as readme:

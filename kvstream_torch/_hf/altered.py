@@ -18,7 +18,7 @@ import torch
 
 # Their hooks and wrappers place, shard, quantise or adapt a model, as its weights and settings say.
 _KNOWN = {"torch", "transformers", "kernels", "accelerate", "peft", "compressed_tensors"}
-_KNOWN |= {"kvstream_torch"}
+_KNOWN |= {"bitsandbytes", "torchao", "kvstream_torch"}
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 
 

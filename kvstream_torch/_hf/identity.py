@@ -55,6 +55,7 @@ class ModelState:
     def __init__(self, model: Any, trust_hooks: bool = False) -> None:
         self.trust_hooks = trust_hooks or model in _unchanging
         self.altered = why_altered(model, self.trust_hooks)
+        weights = None if model in _unchanging else weight_digests(model)  # this may move some
         self.unused: set[str] = set()  # name prefixes of adapters that are off
         self.adapters: list[Any] = []  # each adapted layer's scales
         self.modules: list[Any] = []  # kinds of activation and the like, and constants such as eps
@@ -71,7 +72,7 @@ class ModelState:
             each for module in modules for each in derived_tensors(module, model)
         )
         self._identity: dict[str, Any] | None = None
-        self._weights = None if model in _unchanging else self._in_use(weight_digests(model))
+        self._weights = None if weights is None else self._in_use(weights)
 
     def _visit(self, model: Any, module: Any, prefix: str) -> Iterator[Any]:
         """Takes note of the modules in use, and yields them."""

@@ -3,6 +3,8 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -58,11 +60,39 @@ def _sums(part: Tensor) -> Tensor:
 
 def weight_digests(model: Any) -> dict[str, str]:
     """By name in the state dict. What accelerate has offloaded is read one tensor at a time."""
-    weights = model.state_dict(keep_vars=True)
+    weights = _state_dict(model)
     distinct = {id(value): (name, value) for name, value in weights.items()}  # some are tied
     found = digests(_stored(model, name, value) for name, value in distinct.values())
     by_object = dict(zip(distinct, found, strict=True))
     return {name: by_object[id(value)] for name, value in weights.items()}
+
+
+def _state_dict(model: Any) -> dict[str, Any]:
+    """On some CPUs bitsandbytes repacks a 4-bit layer in its first call, and `state_dict` would
+    unpack it in place, with its scales out of order. So such a layer is read as it runs."""
+    with ExitStack() as shields:
+        for layer in filter(_repacks, model.modules()):
+            if not _is_repacked(layer):
+                zeros = torch.zeros(1, layer.in_features, dtype=model.dtype, device="cpu")
+                type(layer).forward(layer, zeros)  # past any hook
+            if _is_repacked(layer):
+                vars(layer)["_save_to_state_dict"] = partial(_list_repacked, layer)
+                shields.callback(vars(layer).pop, "_save_to_state_dict", None)
+        return dict(model.state_dict(keep_vars=True))
+
+
+def _repacks(layer: Any) -> bool:
+    return bool(vars(layer).get("support_avx512bf16_for_cpu")) and layer.weight.is_cpu
+
+
+def _is_repacked(layer: Any) -> bool:
+    return getattr(layer.weight.quant_state, "packing_format_for_cpu", False)
+
+
+def _list_repacked(layer: Any, weights: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    torch.nn.Module._save_to_state_dict(layer, weights, prefix, keep_vars)
+    state = layer.weight.quant_state
+    weights[f"{prefix}weight.absmax"] = state.absmax, state.code
 
 
 def _stored(model: Any, name: str, value: Any) -> Any:
