@@ -45,10 +45,10 @@ def test_prompts_are_reused_and_the_weights_stay_as_they_were(load, tmp_path):
 
 
 def test_a_saved_cache_opens_with_a_fresh_copy_of_the_model(load, tmp_path):
-    model = load()
+    model, other = load(), load()
     model(prompt(50), past_key_values=(cache := StreamingCache(model)))
     cache.save(tmp_path / "cache")
-    assert StreamingCache.load(tmp_path / "cache", other := load()).get_seq_length() == 50
+    assert StreamingCache.load(tmp_path / "cache", other).get_seq_length() == 50
     other.model.layers[1].self_attn.k_proj.weight.quant_state.absmax[0] += 1
     with pytest.raises(ValueError, match="other weights"):
         StreamingCache.load(tmp_path / "cache", other)
