@@ -314,7 +314,7 @@ def test_a_message_thinks_only_when_asked_and_effort_reaches_the_template(served
     found = [(each.request.chat_template_kwargs, each.request.reasoning_effort) for each in orders]
     assert found == [
         ({"enable_thinking": False}, None),
-        ({"enable_thinking": True}, "high"),
+        ({"enable_thinking": True}, "max"),
         (None, "low"),
     ]
 

@@ -17,7 +17,6 @@ _IDLE = ("cache_control", "context_management", "diagnostics", "inference_geo", 
 # Claude Code begins its system prompt with this line, which differs in every conversation.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _HOSTED_BLOCK = re.compile(r"(server|mcp)_tool_use|\w+_tool_result")
-_EFFORTS = {"xhigh": "high", "max": "high"}  # chat templates know none higher
 _MODES = {"auto": "auto", "any": "required", "none": "none"}
 
 _Blocks = str | Items[Json]
@@ -143,7 +142,7 @@ class MessagesRequest(CommonFields):
             tool_choice=choice and _tool_choice(choice),
             parallel_tool_calls=not (choice and choice.disable_parallel_tool_use),
             response_format=_response_format(config.format or self.output_format),
-            reasoning_effort=config.effort and _EFFORTS.get(config.effort, config.effort),
+            reasoning_effort=config.effort,
             chat_template_kwargs={"enable_thinking": thinks} | (self.chat_template_kwargs or {}),
         )
         request.defer(deferred)

@@ -11,6 +11,7 @@ from ..length import refuse_if_huge
 from ..protocol import ChatRequest
 from .calls import HARMONY
 from .channels import ChannelReader
+from .effort import effort_variables
 from .fitting import Fitting
 from .history import conversation
 from .markers import MarkerReader
@@ -48,9 +49,8 @@ class Chats:
 
     def prompt(self, request: ChatRequest) -> ChatPrompt:
         self._check(request)
-        turns, variables = conversation(request.messages, self.style), {}
-        if effort := request.reasoning_effort:
-            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        turns, effort = conversation(request.messages, self.style), request.reasoning_effort
+        variables = effort_variables(self._template, effort) if effort else {}
         variables |= request.chat_template_kwargs or {}
         with blaming("tools"):
             tools = self._describer().described(request.listed_tools) if request.tools else []

@@ -177,3 +177,17 @@ def test_references_that_double_at_each_level_are_refused():
     parameters = pair(-1) | {"$defs": {str(level): pair(level) for level in range(40)}}
     with pytest.raises(ApiError, match="with their references written out"):
         Chat(byte_tokenizer(SELECTIVE)).prompt(tools=[tool("f", parameters)])
+
+
+@pytest.mark.parametrize(
+    ("levels", "chosen"),
+    [
+        (["xhigh", "medium", "low"], {"high": "xhigh", "max": "xhigh", "none": "low"}),  # Qwen3.8
+        (["none", "high"], {"medium": "high", "low": "high", "none": "none"}),  # Mistral Medium
+        (None, {"max": "high", "minimal": "low", "medium": "medium", "own": "own"}),  # gpt-oss
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_takes(levels, chosen):
+    refuses = f"reasoning_effort and reasoning_effort not in {levels}" if levels else "false"
+    chat = Chat(byte_tokenizer(template(refuses=refuses, head="{{ reasoning_effort }}")))
+    assert {asked: chat.prompt(reasoning_effort=asked).split("<")[0] for asked in chosen} == chosen
