@@ -54,9 +54,10 @@ def read_text(path: str, encoding: str | None) -> str:
 
 def read_turns() -> Iterator[str]:
     """A chat's questions: the lines of standard input that hold text, each as it arrives."""
-    typed, codec = sys.stdin.isatty(), sys.stdin.encoding or "utf-8"
+    typed = sys.stdin.isatty()
+    codec = sys.stdin.encoding if typed else "utf-8"  # the locale says nothing about a file
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape", newline=None)
+        sys.stdin.reconfigure(encoding=codec, errors="surrogateescape", newline=None)
     while True:
         if typed:
             print("> ", end="", file=sys.stderr, flush=True)

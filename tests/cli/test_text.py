@@ -66,8 +66,8 @@ def test_what_is_no_text_is_refused(read, data, words):
 
 @pytest.fixture
 def turns(monkeypatch):
-    def turns(data, typed=False):
-        stdin = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="\n")
+    def turns(data, typed=False, locale="utf-8"):
+        stdin = io.TextIOWrapper(io.BytesIO(data), locale, newline="\n")
         stdin.isatty = lambda: typed
         monkeypatch.setattr("sys.stdin", stdin)
         return list(read_turns())
@@ -75,9 +75,10 @@ def turns(monkeypatch):
     return turns
 
 
-def test_turns_keep_their_letters_with_any_line_ends(turns):
+@pytest.mark.parametrize("locale", ["utf-8", "ascii", "cp1252"])
+def test_turns_keep_their_letters_with_any_line_ends_and_locale(turns, locale):
     data = "\ufeffcafé\r\n \n你好\rnaïve".encode()
-    assert turns(data) == ["café", "你好", "naïve"]
+    assert turns(data, locale=locale) == ["café", "你好", "naïve"]
 
 
 def test_a_turn_in_another_encoding_is_never_asked(turns, capsys):
