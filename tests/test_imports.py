@@ -1,6 +1,7 @@
 """Imports run downwards, so that each folder can be read without those above it."""
 
 import ast
+from collections import Counter
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
@@ -15,6 +16,7 @@ ORDER = [
     "_vllm",
     "_measure",
     "_run",
+    "_memory",
     "_text",
     "_reuse",
     "_hf",
@@ -77,3 +79,9 @@ def test_only_the_adapter_and_those_above_it_import_transformers(edges):
 def test_one_folder_imports_vllm(edges):
     users = {level(module) for module, target in edges if target.split(".")[0] == "vllm"}
     assert users == {ORDER.index("_vllm")}
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (node for path in FILES for node in ast.walk(ast.parse(path.read_text("utf-8"))))
+    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert names["Engine"] and [name for name, count in names.items() if count > 1] == []
