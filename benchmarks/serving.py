@@ -3,7 +3,7 @@
 Usage: python -m benchmarks.serving [--gguf FILE ...] [--llama-server PATH] [--tasks edit,prose]
 `python -m benchmarks.gguf_file` writes the same weights for llama-server.
 
-edit   one client asks for a source file of about 1,000 tokens back, with one name changed
+edit   one client asks for a source file of about 1,200 tokens back, with one name changed
 prose  one client asks for a story
 eight  eight clients at once, each with a short prompt of its own
 
@@ -15,6 +15,7 @@ import argparse
 import http.client
 import inspect
 import json
+import linecache
 import socket
 import subprocess
 import sys
@@ -32,13 +33,12 @@ import transformers
 
 from kvstream_torch._cli.flags.common import DEFAULT_MODEL
 from kvstream_torch._measure.hardware import choose_dtype, describe
-from kvstream_torch._reuse import prefix
 
 CPU = torch.device("cpu")
 CONTEXT, CLIENTS = 4096, 8
 TOPICS = "a lighthouse", "a baker", "a comet", "a river", "a violin", "a fox", "a glacier", "a map"
-SOURCE = inspect.getsource(prefix)
-OLD_NAME, NEW_NAME = "thinned", "spaced_out"
+SOURCE = inspect.getsource(linecache)
+OLD_NAME, NEW_NAME = "updatecache", "refresh"
 
 
 class Task(NamedTuple):
