@@ -6,17 +6,20 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
+from .._base.advice import setting
 from .._base.files import StrPath
 from .._base.options import Options, parse_bytes
 from .plugin import check_release
 
 KEY = "kvstream"  # in vLLM's additional_config
 WORKER = "kvstream_torch.VllmWorker"
+_OUR_FLAGS = {"max_model_len": "--context"}
 
 
 @dataclass(frozen=True)
 class Settings:
     options: Options
+    has_resident: bool  # or else we choose it
     ram: int | None  # bytes, for all the ranks on a machine
     dump_kv_select: str | None
 
@@ -31,14 +34,24 @@ class Settings:
         ram, trace = rest.pop("ram", None), rest.pop("dump_kv_select", None)
         if not isinstance(trace, str | os.PathLike | None):
             raise ValueError(f"dump_kv_select must be a path, not {trace!r}")
+        if rest.get("resident") is None:
+            rest.pop("resident", None)
         options = Options.parse(**rest)
         if options.selector is None:
-            raise ValueError("selector=None needs a model's own indexer, and vLLM passes us none")
+            raise ValueError(
+                f"{setting('selector', 'none')} needs a model's own indexer, which vLLM withholds"
+            )
         return cls(
             options,
+            "resident" in rest,
             None if ram is None else parse_bytes("ram", ram),
             None if trace is None else os.path.abspath(os.path.expanduser(trace)),
         )
+
+
+def vllm_setting(name: str) -> str:
+    """How advice names one of vLLM's engine arguments: as it is, or in a command as a flag."""
+    return name if setting(name) == name else _OUR_FLAGS.get(name, setting(name))
 
 
 def vllm_args(
@@ -46,13 +59,14 @@ def vllm_args(
 ) -> dict[str, Any]:
     """Engine arguments that make vLLM stream its cache: `LLM(model, **vllm_args(ram="64g"))`.
 
-    `ram` limits the pages in RAM, over all ranks on a machine; the default is half of what is
-    available. `dump_kv_select` names a trace to write. `options` are those of `StreamingCache`.
+    `ram` limits the pages in RAM, over all ranks on a machine; the default is most of what is
+    free. `dump_kv_select` names a trace to write. `options` are those of `StreamingCache`.
     """
     settings = Settings.parse({"ram": ram, "dump_kv_select": dump_kv_select, **options})
     if find_spec("vllm"):
         check_release()
     parsed = {"ram": settings.ram, "dump_kv_select": settings.dump_kv_select}
     given = {name: value for name, value in parsed.items() if value is not None}
-    given |= {name: getattr(settings.options, name) for name in options}
+    names = (name for name in options if name != "resident" or settings.has_resident)
+    given |= {name: getattr(settings.options, name) for name in names}
     return {"worker_cls": WORKER, "additional_config": {KEY: given}}

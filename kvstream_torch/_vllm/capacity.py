@@ -1,185 +1,224 @@
-"""How many rows and blocks fit in RAM and on the devices. Every rank works out the same answer."""
+"""How rows, pools and blocks divide RAM and the devices. Every rank works out the same answer."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import ceil
 from typing import NamedTuple
 
 import torch
 
-from .._base.tensors import tensor_bytes
-from .._stream.arena import needs_pinning
-from .._stream.layer import Layer, LayerShape
+from .._base.advice import setting, shown_bytes
+from .._base.options import Options
+from .._memory.growth import RAM_SHARE, largest, pool_sizes
+from .._memory.streams import StreamCost, reading_bytes, stream_cost
 from .._stream.store import GROWTH
-from ..kernels.buffers import Step
+from .._stream.warm_up import AttentionShape
 from ..kernels.layout import FIRST, GROUP, MAX_QUERIES
+from .arguments import vllm_setting
 
-_PREFILL_BYTES = 160 * 2**20  # the most that a chunk's reading of its past takes, at any context
-_PINNED_SLACK = 2**27  # for each size of group: the most that its pinned chunks leave unused
+TOKEN_BYTES = 4  # in each layer, of vLLM's own tensor. We never touch it; it must hold one float32
 # Groups that a row holds and no block does: spare ones, one that is sealed again after a prefix
 # hit, and two that are sealed from its window when it ends.
 _ROW_GROUPS = GROWTH // GROUP + 2
 _PADDING = 1.25  # vLLM pads the layers that it caches to equal groups
 
 
-class LayerNeeds(NamedTuple):
-    shape: LayerShape
-    query_heads: int
-    readers: int  # model layers that attend to its keys
+class OtherLayers(NamedTuple):
+    """Device bytes in the layers that vLLM goes on caching."""
+
+    request: int = 0  # the most that one request holds in sliding and recurrent layers
+    token: int = 0  # in a draft model's layers of full attention
+    state: int = 0  # the part of `request` that every running request holds
+    least: int = 0  # below which vLLM refuses to start
 
 
-class Bytes(NamedTuple):
-    ram: int
-    device: int
-
-
-@dataclass(frozen=True)
-class Rank:
-    """What one worker has, and what its layers cost."""
+class Rank(NamedTuple):
+    """What one worker has."""
 
     machine: str
-    available: Bytes  # the machine's RAM, and what stock vLLM would take of the device
-    group: Bytes  # one in each of its layers
-    first_cells: int  # RAM: what a sequence's first block holds in place of one group
-    row: int  # device: pools, tables, windows and scratch
-    pinned_slack: int
-    context: int  # tokens in the longest request
-    stock_request: int  # device: such a request in stock vLLM
-    other_request: int  # the part of that in the layers that vLLM goes on caching
+    free_ram: int  # the machine's
+    free_device: int  # what stock vLLM would give its cache
+    layers: tuple[AttentionShape, ...]  # the streamed ones
+    dtype: torch.dtype
+    pinned: bool
+    others: OtherLayers
 
 
-class Limits(NamedTuple):
+class Demand(NamedTuple):
+    options: Options
     ram: int | None  # on each machine
-    rows: int
-    context: int  # a request of so many tokens must fit
-    may_shorten: bool  # or else vLLM lowers its longest request to the capacity
+    context: int  # tokens in the longest request
+    chunk: int
+    rows: int  # the most
+    first_rows: int  # so many come before a larger pool
+    block_size: int
+    keeps_prefixes: bool
+    given: frozenset[str]  # of context, rows and resident, those that are not ours to choose
+
+    @property
+    def block_groups(self) -> float:
+        """A cached block also holds the group that spans its border."""
+        groups = self.block_size / GROUP
+        return ceil(groups) + 1 if self.keeps_prefixes else groups
+
+    def groups(self, tokens: int, rows: int = 1) -> int:
+        return ceil(ceil(tokens / self.block_size) * self.block_groups) + rows * _ROW_GROUPS
 
 
 @dataclass(frozen=True)
-class Capacity:
+class RankCost:
+    """What a demand costs one rank, in bytes."""
+
+    rank: Rank
+    demand: Demand
+
+    @cached_property
+    def streams(self) -> StreamCost:
+        rank, demand = self.rank, self.demand
+        sizes = demand.context, MAX_QUERIES, rank.pinned
+        return stream_cost(rank.layers, demand.options, rank.dtype, *sizes)
+
+    @cached_property
+    def reading(self) -> int:
+        sizes = self.demand.options, self.rank.dtype, self.demand.chunk, self.demand.context
+        return max((reading_bytes(shape, *sizes) for shape in self.rank.layers), default=0)
+
+    @property
+    def group_ram(self) -> int:
+        """A sequence's first block holds its first cells, unquantised, in place of one group."""
+        options, size = self.demand.options, self.rank.dtype.itemsize
+        values = sum(2 * shape.kv_heads * shape.layout(options).width for shape in self.rank.layers)
+        return max(self.streams.group_ram, FIRST * values * size)
+
+    @property
+    def group_device(self) -> int:
+        """Beside other layers, vLLM's tensor for ours lies over theirs."""
+        unused = 0 if any(self.rank.others) else GROUP * TOKEN_BYTES * len(self.rank.layers)
+        return self.streams.group_device + unused
+
+    def ours(self, rows: int, groups: int) -> int:
+        """On the device."""
+        streams = self.streams
+        return self.reading + rows * (streams.row + streams.step) + groups * self.group_device
+
+    def theirs(self, rows: int, tokens: int) -> int:
+        """The least that vLLM's layers need, while one of the rows holds that many tokens."""
+        others = self.rank.others
+        held = others.request + tokens * others.token + (rows - 1) * others.state
+        return max(ceil(_PADDING * held), others.least)
+
+    def needed(self, rows: int, tokens: int) -> int:
+        return self.ours(rows, self.demand.groups(tokens, rows)) + self.theirs(rows, tokens)
+
+    def holds(self, rows: int, tokens: int) -> bool:
+        return self.needed(rows, tokens) <= self.rank.free_device
+
+    def affords(self, rows: int, tokens: int, in_ram: int) -> bool:
+        """Unless their number is given, rows leave half of the memory to the other requests'
+        tokens, or less where RAM holds too few tokens to use it."""
+        free, others = self.rank.free_device - self.reading, self.rank.others
+        for_tokens = free // 2
+        if not others.token and others.request == others.state:
+            for_tokens = min(for_tokens, in_ram * self.group_device)
+        own = self.ours(rows, 0) - self.reading + rows * others.state
+        modest = "rows" in self.demand.given or own <= free - for_tokens
+        return modest and self.holds(rows, tokens)
+
+    def most_groups(self, rows: int, tokens: int) -> int:
+        """vLLM's layers get room for each row's request, and as much again for their prefix cache,
+        up to half of what the rows leave."""
+        left, others = self.rank.free_device - self.ours(rows, 0), self.rank.others
+        wanted = 2 * rows * (others.request + tokens * others.token)
+        theirs = max(min(wanted, left // 2), self.theirs(rows, tokens))
+        return max((left - theirs) // max(self.group_device, 1), self.demand.groups(tokens, rows))
+
+
+class Capacity(NamedTuple):
+    demand: Demand  # with the chosen pool
+    context: int  # the demand's, or as much of it as fits
     rows: int
-    blocks: int  # that hold tokens; vLLM has one more, which stands for none
-    block_size: int
     groups: int  # the most that one layer ever holds
-    bound: str  # what limits the blocks
+    bound: str  # what limits those
+
+    @property
+    def blocks(self) -> int:
+        """That hold tokens. vLLM has one more, which stands for none."""
+        return int((self.groups - self.rows * _ROW_GROUPS) / self.demand.block_groups)
 
     def ram_bytes(self, rank: Rank) -> int:
-        return self.groups * max(rank.group.ram, rank.first_cells)
+        return self.groups * RankCost(rank, self.demand).group_ram
 
     def device_bytes(self, rank: Rank) -> int:
-        workspace = _workspace(rank)
-        return workspace + self.rows * rank.row + self.groups * rank.group.device
+        return RankCost(rank, self.demand).ours(self.rows, self.groups)
 
 
-def measure_rank(
-    layers: Sequence[LayerNeeds],
-    context: int,
-    machine: str,
-    available: Bytes,
-    request_bytes: tuple[int, int],
-) -> Rank:
-    """Sizes the real buffers on the meta device."""
-    ram = digests = first_cells = row = wide_step = slack = 0
-    for (shape, query_heads, readers), count in Counter(layers).items():
-        layer = Layer(shape._replace(device=torch.device("meta")), 1)
-        layer.widen(context)
-        layer.fit()
-        store, members = layer.store, query_heads // shape.kv_heads
-        layer.selector.histories_to(readers - 1)
-        layer.selector.buffers(Step(torch.empty(1, 3, device="meta")), members)
-        wide = layer.selector.buffers(Step(torch.empty(1, 2 + MAX_QUERIES, device="meta")), members)
-        parts = wide, wide.estimate, wide.ranking, wide.choice, wide.call, wide.misses
-        # A draft's scratch lasts for one layer. A stepwise chunk keeps a copy of the window.
-        wide_step = max(wide_step, tensor_bytes(*(t for p in parts for t in vars(p).values())))
-        row += count * (layer.own_bytes() + store.window.nbytes)
-        ram += count * store.arena.host_bytes
-        digests += count * store.arena.device_bytes
-        first_cells += count * store.window[0, :, :, :FIRST].nbytes
-        slack += _PINNED_SLACK * needs_pinning(shape.device)
-    group = Bytes(ram, digests)
-    row += wide_step
-    return Rank(machine, available, group, first_cells, row, slack, context, *request_bytes)
+def choose_capacity(ranks: Sequence[Rank], demand: Demand) -> Capacity:
+    """The context comes first, then the first rows, then the pool. Raises MemoryError if not even
+    one request fits."""
+
+    def with_pool(resident: int) -> Capacity:
+        return _divide(ranks, demand._replace(options=replace(demand.options, resident=resident)))
+
+    def loses_nothing(resident: int) -> bool:
+        try:
+            trial = with_pool(resident)
+        except MemoryError:
+            return False
+        return trial.context == least.context and trial.rows >= min(least.rows, demand.first_rows)
+
+    sizes = [demand.options.resident] if "resident" in demand.given else pool_sizes(demand.options)
+    least = with_pool(sizes[0])
+    return with_pool(largest(sizes, loses_nothing) or sizes[0])
 
 
-def fit_capacity(
-    ranks: Sequence[Rank], limits: Limits, block_size: int, keeps_prefixes: bool
-) -> Capacity:
-    try:
-        return _fit(ranks, limits, block_size, keeps_prefixes)
-    except ValueError:
-        if not limits.may_shorten:
-            raise
-    capped = [
-        replace(rank, other_request=min(rank.other_request, rank.available.device // 4))
-        for rank in ranks
-    ]
-    return _fit(capped, limits._replace(context=block_size), block_size, keeps_prefixes)
+def _divide(ranks: Sequence[Rank], demand: Demand) -> Capacity:
+    costs = [RankCost(rank, demand) for rank in ranks if rank.layers]
+    in_ram, context, block = _groups_in_ram(costs, demand), demand.context, demand.block_size
+
+    def fits(tokens: int) -> bool:
+        return demand.groups(tokens) <= in_ram and all(cost.holds(1, tokens) for cost in costs)
+
+    if "context" not in demand.given:  # vLLM then lowers its longest request to what we hold
+        context = largest([*range(block, context, block), context], fits) or min(block, context)
+    if not fits(context):
+        raise MemoryError(_shortfall(costs, demand, context, in_ram))
+    # Rows take at most half of the groups that the longest request does not need.
+    spare = in_ram - demand.groups(context if context == demand.context else block)
+    counts = range(1, min(demand.rows, 1 + spare // (2 * _ROW_GROUPS)) + 1)
+    rows = largest(counts, lambda n: all(cost.affords(n, context, in_ram) for cost in costs)) or 1
+    on_device = min(cost.most_groups(rows, context) for cost in costs)
+    bound = "RAM" if in_ram <= on_device else "the device"
+    return Capacity(demand, context, rows, min(in_ram, on_device), bound)
 
 
-def _fit(ranks: Sequence[Rank], limits: Limits, block_size: int, keeps_prefixes: bool) -> Capacity:
-    """Rows take half of a device's memory, or more where RAM is too small to use the rest."""
-    ram, most_rows, context, _ = limits
-    # A cached block also holds the group that spans its border.
-    block_groups = ceil(block_size / GROUP) + 1 if keeps_prefixes else block_size / GROUP
-    least = ceil(ceil(context / block_size) * block_groups) + _ROW_GROUPS
-    in_ram = _groups_in_ram(ranks, ram, least, context)
-    ours = [rank for rank in ranks if rank.row]
-    rows = min(most_rows, 1 + (in_ram - least) // (2 * _ROW_GROUPS))
-    for rank in ours:
-        free, digest = rank.available.device - _workspace(rank), rank.group.device
-        needed = least * digest + ceil(_PADDING * rank.other_request)
-        if free < needed + rank.row:
-            total = needed + rank.row + _workspace(rank)
-            raise ValueError(
-                f"one request of {context:,} tokens needs {_gib(total)} on the device, "
-                f"{_gib(rank.row)} of it for pools, and vLLM has {_gib(rank.available.device)} "
-                "left; lower resident (--kv-resident) or max_model_len, or raise "
-                "gpu_memory_utilization"
-            )
-        unused = free - in_ram * digest - (free // 4 if rank.other_request else 0)
-        share = min(max(free // 2, unused), free - needed)
-        rows = min(rows, max(share // (rank.row + _ROW_GROUPS * digest), 1))
-    on_device = min(_groups_on_device(rank, rows) for rank in ours)
-    groups = max(min(in_ram, on_device), least + (rows - 1) * _ROW_GROUPS)
-    blocks = int((groups - rows * _ROW_GROUPS) / block_groups)
-    bound = "ram" if in_ram <= on_device else "the device"
-    return Capacity(rows, blocks, block_size, groups, bound)
-
-
-def _groups_in_ram(ranks: Sequence[Rank], ram: int | None, least: int, context: int) -> int:
+def _groups_in_ram(costs: Sequence[RankCost], demand: Demand) -> int:
     counts = []
-    for machine in {rank.machine for rank in ranks if rank.row}:
-        local = [rank for rank in ranks if rank.machine == machine]
-        available = min(rank.available.ram for rank in local)
-        limit = available // 2 if ram is None else ram
-        if limit > available:
-            raise ValueError(
-                f"ram is {_gib(limit)}, and only {_gib(available)} is available; lower it"
+    for machine in {cost.rank.machine for cost in costs}:
+        local = [cost for cost in costs if cost.rank.machine == machine]
+        free = min(cost.rank.free_ram for cost in local)
+        limit = int(RAM_SHARE * free) if demand.ram is None else demand.ram
+        if limit > free:
+            raise MemoryError(
+                f"{setting('ram')} is {shown_bytes(limit)}, and only {shown_bytes(free)} is "
+                "available; lower it, or leave it out"
             )
-        group = sum(max(rank.group.ram, rank.first_cells) for rank in local)
-        slack = min(sum(rank.pinned_slack for rank in local), limit // 8)
-        if limit < (needed := least * group + slack):
-            raise ValueError(
-                f"one request of {context:,} tokens needs {_gib(needed)} of RAM, and ram is "
-                f"{_gib(limit)}; raise ram, lower max_model_len, or choose a smaller format such "
-                "as q4"
-            )
-        counts.append((limit - slack) // group)
+        slack = min(sum(cost.streams.slack_ram for cost in local), limit // 8)
+        counts.append((limit - slack) // sum(cost.group_ram for cost in local))
     return min(counts)
 
 
-def _groups_on_device(rank: Rank, rows: int) -> int:
-    """vLLM's own layers get room for each row's request and as much again for their prefix cache,
-    up to half of what the rows leave, and always room for one request."""
-    left = rank.available.device - _workspace(rank) - rows * rank.row
-    others = max(min(2 * rows * rank.other_request, left // 2), ceil(_PADDING * rank.other_request))
-    return (left - others) // rank.group.device
-
-
-def _workspace(rank: Rank) -> int:
-    return _PREFILL_BYTES if rank.row else 0
-
-
-def _gib(size: int) -> str:
-    return f"{size / 2**30:.3g} GiB"
+def _shortfall(costs: Sequence[RankCost], demand: Demand, tokens: int, in_ram: int) -> str:
+    remedies = [f"lower {vllm_setting('max_model_len')}"] * (tokens > demand.block_size)
+    if (groups := demand.groups(tokens)) > in_ram:
+        group = sum(cost.group_ram for cost in costs if cost.rank.machine == costs[0].rank.machine)
+        lack = f"{shown_bytes(groups * group)} of RAM, and there is {shown_bytes(in_ram * group)}"
+        remedies.insert(0, "free some RAM" if demand.ram is None else f"raise {setting('ram')}")
+    else:
+        cost = next(cost for cost in costs if not cost.holds(1, tokens))
+        needed, free = cost.needed(1, tokens), max(cost.rank.free_device, 0)
+        lack = f"{shown_bytes(needed)} on the device, and vLLM has {shown_bytes(free)} left"
+        if demand.options.resident > pool_sizes(demand.options)[0]:
+            remedies.insert(0, f"leave out {setting('resident')}")
+        remedies.append(f"use more GPUs with {vllm_setting('tensor_parallel_size')}")
+    return f"one request of {tokens:,} tokens needs {lack}; {', or '.join(remedies)}"

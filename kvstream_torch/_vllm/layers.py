@@ -13,25 +13,21 @@ from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 
 from .._base.options import Options
 from .._stream.layer import LayerShape
-from .._stream.warm_up import warm_up
+from .._stream.warm_up import AttentionShape, warm_up
 from .backend import Streamed, WorkerPasses
-from .capacity import Capacity, LayerNeeds
+from .capacity import TOKEN_BYTES, Capacity
 from .latent import LatentAttention
 from .manager import StreamingManager
-from .support import check_layers
-
-_TOKEN_BYTES = 4  # of vLLM's own tensor, which we never touch. It must hold one float32
 
 
 class StreamedLayers:
-    def __init__(self, config: VllmConfig, options: Options, device: torch.device) -> None:
-        self.options, self.device, self.dtype = options, device, config.model_config.dtype
+    def __init__(self, config: VllmConfig, device: torch.device) -> None:
+        self.device, self.dtype = device, config.model_config.dtype
         self.modules: dict[str, Attention | MLAAttention] = {
             name: layer
             for name, layer in config.compilation_config.static_forward_context.items()
             if isinstance(getattr(layer, "impl", None), Streamed)
         }
-        check_layers(config, self.modules)
         for layer in self.modules.values():
             if isinstance(layer.impl, LatentAttention):
                 layer.forward_impl = partial(layer.impl.attend, layer)
@@ -43,21 +39,23 @@ class StreamedLayers:
         self._numbers = dict(zip(writers, _numbers(writers), strict=True))
 
     @property
-    def streamed(self) -> dict[int, LayerNeeds]:
-        readers, streamed = Counter(self._sources.values()), {}
-        rank = get_tensor_model_parallel_rank()
+    def attention_shapes(self) -> tuple[AttentionShape, ...]:
+        """One for each layer of the cache."""
+        return tuple(self.modules[name].impl.shape for name in self._numbers)
+
+    def layer_shapes(self, options: Options) -> dict[int, LayerShape]:
+        rank, shapes = get_tensor_model_parallel_rank(), {}
         for name, number in self._numbers.items():
             own = self.modules[name].impl.shape
             sizes, first_head = (own.kv_heads, own.head_dim), rank * own.kv_heads
-            shape = LayerShape(
-                self.options, *sizes, self.dtype, self.device, own.latent, first_head
+            shapes[number] = LayerShape(
+                options, *sizes, self.dtype, self.device, own.latent, first_head
             )
-            streamed[number] = LayerNeeds(shape, own.query_heads, readers[name])
-        return streamed
+        return shapes
 
-    def warm_up(self, tokens: int) -> None:
+    def warm_up(self, options: Options, tokens: int) -> None:
         for shape in dict.fromkeys(layer.impl.shape for layer in self.modules.values()):
-            warm_up(self.options, shape, self.dtype, self.device, tokens)
+            warm_up(options, shape, self.dtype, self.device, tokens)
 
     def connect(self, passes: WorkerPasses) -> None:
         readers: Counter[str] = Counter()
@@ -74,10 +72,10 @@ def declared(stock: KVCacheLayerConfig, capacity: Capacity, other_page: int) -> 
     memory, so a page as large as the other layers' costs nothing, and leaves theirs alone."""
     spec = replace(
         stock.spec,
-        block_size=capacity.block_size,
+        block_size=capacity.demand.block_size,
         num_head_slots=1,
-        state_content_bytes=_TOKEN_BYTES,
-        page_size_padded=max(other_page, capacity.block_size * _TOKEN_BYTES),
+        state_content_bytes=TOKEN_BYTES,
+        page_size_padded=max(other_page, capacity.demand.block_size * TOKEN_BYTES),
     )
     own_blocks = capacity.blocks + 1 if other_page else None
     return StreamingManager.layer_config(spec, rows=capacity.rows, own_blocks=own_blocks)

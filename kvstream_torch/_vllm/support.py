@@ -3,7 +3,9 @@
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 
+from .._base.advice import setting
 from .._stream.stream import MAX_HEAD_DIM
+from .arguments import vllm_setting
 
 _STOCK = "serve this model with stock vLLM"
 
@@ -23,19 +25,19 @@ def check_config(config: VllmConfig) -> None:
         (
             model.is_mm_prefix_lm,
             "images whose tokens attend to each other both ways",
-            "pass --language-model-only to serve this model's text",
+            f"set {vllm_setting('language_model_only')} to serve this model's text",
         ),
         (
             cache.cache_dtype != "auto",
-            f"kv_cache_dtype={cache.cache_dtype}",
-            "leave it at auto, and choose one of our formats (--kv)",
+            f"{vllm_setting('kv_cache_dtype')}={cache.cache_dtype}",
+            f"leave it at auto, and choose one of our formats with {setting('format')}",
         ),
-        (cache.kv_sharing_fast_prefill, "kv_sharing_fast_prefill", "turn it off"),
-        (cache.prefix_match_unit, "prefix_match_unit", "leave it unset, or set block_size"),
+        (cache.kv_sharing_fast_prefill, vllm_setting("kv_sharing_fast_prefill"), "turn it off"),
+        (cache.prefix_match_unit, vllm_setting("prefix_match_unit"), "leave it unset"),
         (config.kv_transfer_config, "KV connectors and vLLM's own offloading", "remove them"),
         (
             config.scheduler_config.disable_hybrid_kv_cache_manager,
-            "disable_hybrid_kv_cache_manager",
+            vllm_setting("disable_hybrid_kv_cache_manager"),
             "turn it off",
         ),
         (model.enable_sleep_mode, "sleep mode", "turn it off"),

@@ -35,11 +35,16 @@ _FOLDER = tempfile.TemporaryDirectory()
 def checkpoint(family):
     model, folder = tiny(family), Path(_FOLDER.name, family)
     model.save_pretrained(folder)
-    load_general_plugins()
-    name = type(model).__name__
-    if isinstance(lazy := ModelRegistry.models.get(name), _LazyRegisteredModel):
-        ModelRegistry.register_model(name, lazy.load_model_cls())  # or a subprocess inspects it
+    import_model(type(model).__name__)
     return str(folder)
+
+
+def import_model(name):
+    """Or else vLLM inspects the class in a subprocess, which takes long."""
+    load_general_plugins()
+    if isinstance(lazy := ModelRegistry.models.get(name), _LazyRegisteredModel):
+        ModelRegistry.register_model(name, lazy.load_model_cls())
+    return name
 
 
 @contextmanager

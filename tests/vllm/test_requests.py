@@ -82,14 +82,18 @@ def test_without_prefix_caching_an_ended_request_holds_nothing():
         assert stats(llm)["host_bytes"] <= 2 * GROUP_BYTES  # that last request's spare groups
 
 
-def test_requests_wait_for_a_row_where_the_pools_of_more_would_not_fit(feeds):
+def test_rows_and_the_chunk_shrink_to_what_fits_and_other_requests_wait(feeds):
     ours = EXACT | {"resident": 2048}
-    with engine(ours=ours, max_num_seqs=64, kv_cache_memory_bytes=168 * 2**20) as llm:
+    defaults = {"max_num_seqs": None, "max_num_batched_tokens": None}
+    with engine(ours=ours, kv_cache_memory_bytes=12 * 2**20, **defaults) as llm:
         rows = stats(llm)["rows"]
         assert 1 < rows < 6
         assert_as_transformers(generate(llm, [text(30, seed) for seed in range(7)], greedy(3)))
         assert max(map(len, feeds)) == rows
-        assert stats(llm)["device_bytes"] <= 8 * 2**20
+        assert stats(llm)["device_bytes"] <= stats(llm)["device_limit"] <= 12 * 2**20
+        chunk = worker(llm).model_runner.max_num_tokens
+        assert_as_transformers(generate(llm, [text(1500), text(1500, seed=1)], greedy(1)))
+        assert max(sum(feed.tokens for feed in one) for one in feeds) == chunk < 3000
 
 
 @pytest.mark.parametrize("overlapped", [False, True], ids=["in turn", "async scheduling"])

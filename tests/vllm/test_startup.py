@@ -3,6 +3,7 @@
 import logging
 import re
 from importlib.metadata import entry_points
+from types import SimpleNamespace
 
 import pytest
 import vllm
@@ -31,6 +32,20 @@ def test_the_manuals_example(monkeypatch):
         assert worker(llm).passes.cache.layers[0].options.evict == "lrfu"
 
 
+def test_the_cache_is_consistent_after_the_last_capture(monkeypatch):
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
+    def capture(self):
+        self.passes.prepare_capture(SimpleNamespace(num_actual_tokens=2))
+        return warm_up(self)
+
+    warm_up = CPUWorker.compile_or_warm_up_model
+    monkeypatch.setattr(CPUWorker, "compile_or_warm_up_model", capture)
+    with engine() as llm:
+        assert worker(llm).passes.plan is None
+        llm.collective_rpc("kvstream_check")
+
+
 def test_the_entry_point_makes_the_backend_known():
     (ours,) = entry_points(group="vllm.general_plugins", name="kvstream")
     ours.load()()
@@ -44,7 +59,7 @@ def test_the_log_gives_the_capacity_that_vllm_counts_beside_the_stock_backends(l
         assert stats(llm)["device_limit"] <= ENGINE["kv_cache_memory_bytes"]
     stock = ENGINE["kv_cache_memory_bytes"] // (2 * 2 * 2 * 32 * 4)
     assert capacity > 4 * stock
-    assert re.search(f"holds {capacity:,} tokens, .* stock backend .* {stock:,}\\.", log.text)
+    assert re.search(f"holds {capacity:,} tokens, .* stock backend .* {stock:,};", log.text)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
@@ -57,7 +72,7 @@ def test_an_automatic_length_is_what_ram_holds(family):
 @pytest.mark.parametrize(
     ("ours", "theirs", "message"),
     [
-        ({}, {"kv_cache_dtype": "fp8"}, "kv_cache_dtype=fp8.*--kv"),
+        ({}, {"kv_cache_dtype": "fp8"}, "kv_cache_dtype=fp8.*with format"),
         ({}, {"kv_offloading_size": 1}, "offloading"),
         ({}, {"hf_overrides": {"index_topk": 2048}}, "own indexer"),
         ({}, {"runner": "pooling"}, "pooling runner"),
@@ -71,12 +86,16 @@ def test_an_automatic_length_is_what_ram_holds(family):
         ({}, {"worker_cls": "auto", "attention_backend": "KVSTREAM"}, "pass --worker-cls"),
         ({"ram": "256k"}, {}, "2,048 tokens needs .* of RAM.*raise ram"),
         ({"ram": "900t"}, {}, "only .* is available"),
-        ({}, {"kv_cache_memory_bytes": 2**20}, "on the device.*lower resident"),
+        (
+            {"resident": "32k"},
+            {"kv_cache_memory_bytes": 2**22},
+            "on the device.*leave out resident",
+        ),
     ],
 )
 def test_what_we_cannot_serve_is_refused_by_name(ours, theirs, message):
     plugin.register()
-    with pytest.raises(ValueError, match=message), engine(ours=ours, **theirs):
+    with pytest.raises((ValueError, MemoryError), match=message), engine(ours=ours, **theirs):
         pass
 
 
