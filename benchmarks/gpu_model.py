@@ -41,6 +41,7 @@ def filled(tokens, options):
     torch.cuda.synchronize()
     for own, sealed in zip(*(each._layer.store.groups[0] for each in (ours, sealer)), strict=False):
         own.pages.copy_(sealed.pages)
+        own.header.copy_(sealed.header)
         own.digest.copy_(sealed.digest)
     return ours
 

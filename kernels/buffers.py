@@ -40,6 +40,10 @@ class SealedGroup(Protocol):
         """uint8 [H, group_pages, page_bytes], in RAM."""
 
     @property
+    def header(self) -> Tensor:
+        """uint8 [H, header_bytes], in RAM or on the device."""
+
+    @property
     def digest(self) -> Tensor:
         """uint8 [H, digest_bytes]."""
 
@@ -95,12 +99,11 @@ class Estimate(Buffers):
 
     scores: Tensor  # float32 [B, H, T, G, pages + 1]: log2 of each page's mass, the window's last
     group_scores: Tensor  # float32 [B, H, T, G, groups + 1]: the same for groups; scratch
-    shortlist: Tensor  # int32 [B, H, T, most]: ascending. most is 0 while no context needs one
 
 
 @dataclass(eq=False)
 class Ranking(Buffers):
-    """Scratch in which many programs rank one query's pages, or its groups."""
+    """Scratch in which many programs rank one query's pages."""
 
     weights: Tensor  # float32 [B, H, T, pages + 2]: then their sum, and the rank that a page needs
     ranks: Tensor  # int32 [B, H, T, pages]

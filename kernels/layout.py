@@ -4,6 +4,7 @@ A sequence's cells are, in order: FIRST raw cells, sealed groups of GROUP cells,
 part of 64 to 127 cells. The raw cells form the window.
 """
 
+from math import gcd
 from typing import NamedTuple
 
 FIRST = 16  # leading cells, which are never sealed
@@ -37,6 +38,31 @@ FORMATS = {  # name: (key codec, value codec)
 NO_SKETCH, TWO_BIT = range(2)
 SELECTORS = {"sketch": TWO_BIT}
 
+# The sketch of a key is its gap from the group's mean key, in half of the channels. That half is
+# rotated, and kept in two bits for each of its `coded` channels:
+#
+#     q . key  ~  q . mean + scale * rotated((q * gains)[coded]) . (codes - 1.5)
+#
+# Of each block of channels, those are coded that have the most variance times mean square, since
+# queries tend to be large where keys are. On real models that misses far fewer pages than one bit
+# for every channel. Rotation spreads a gap, so that a key which stands out is not clipped.
+PLAN_BLOCK, CODED_BLOCK = 64, 32  # channels, and how many of them are coded
+# A group's plan has a number for each channel, in the lowest bits of its mean: 0 if it is not
+# coded, and else 1, 2 or 3 for a gain of 1, 16 or 256. Gaps are divided by their gains, or rotation
+# would spread the error of a few very wide channels over all the others.
+PLAN_BITS, GAIN_OCTAVES = 0b11, 4
+# The deviations that get a gain: 8 and 128 times the geometric mean of the coded ones that vary.
+WIDE, WIDER = 3 << 10, 7 << 10  # in the bits of an fp16, which follow its logarithm
+CONSTANT = 1 << 10  # MIN_DEVIATION, likewise
+RUN = 16  # groups that are planned by the first of them, so that a scan seldom rotates its queries
+FLIPS = 0x28AED2A6  # a bit for each coded channel of a block: whether its sign flips first
+STEPS = 32  # to a gap's root mean square; it is rounded to these before it is rotated
+# A cell's scale would make the coded part exact for a query along it, the query that looks for it.
+# It is then raised by the fourth root of the whole gap's energy over that part's, which about makes
+# up for the attention that the other channels would add.
+# It takes one byte: a float32's exponent and three more bits, from 2^-18 to 2^14.
+SCALE_SHIFT, LOWEST_SCALE = 20, (127 - 18) * 8
+
 FP16_MAX = 65504.0
 BF16_MAX = 3.3895313892515355e38
 FP8_MAX = 448.0
@@ -48,19 +74,20 @@ FULL, BAD_INDEX = 1, 2
 
 
 class Layout(NamedTuple):
-    """Byte offsets within a page, and within the digest of one head's group.
+    """Byte offsets within a page, and within what one head's group has in RAM and on the device.
 
-    page (RAM):       key rows | value rows | key scales | value scales
+    page:             key rows | value rows | key scales | value scales
     latent page:      key rows | key scales. A value is the start of its key, so the values' offsets
                       name the keys' bytes
-    digest (device):  header | sketch
     header:           q4 keys' centre and spread, or int8 and fp8 keys' mean and deviation, fp16
-                      [2, width]. The latter is also the start of a TWO_BIT sketch
-    TWO_BIT sketch:   mean and deviation, fp16 [2, width] | codes, int32 [width / 4, 16]
+                      [2, width]
+    in RAM:           pages | header, unless it is q4's. Only a levelled block reads it there
+    digest (device):  q4's header | sketch
+    TWO_BIT sketch:   mean, fp16 [width] | scales, uint8 [GROUP] | codes, int32 [coded / 4, 16]
 
-    Codes lie in quads of four neighbouring channels, 64 bytes each, so a scan can read some quads
-    alone. Word i of a quad has channel j of cell 16s + i at bit 8j + 2s: one mask leaves a cell's
-    four channels in four bytes, as integer dot-product instructions want them.
+    Codes lie in quads of four neighbouring channels, 64 bytes each. Word i of a quad has channel j
+    of cell 16s + i at bit 8j + 2s: one mask leaves a cell's four channels in four bytes, as integer
+    dot-product instructions want them.
     """
 
     head_dim: int
@@ -80,8 +107,13 @@ class Layout(NamedTuple):
     value_scales_at: int
     page_bytes: int
     header_bytes: int  # decoding needs them, so they are saved with the pages
+    ram_bytes: int
     sketch: int
     sketch_at: int
+    sketch_scales_at: int  # within the sketch
+    sketch_codes_at: int
+    coded: int  # channels that have codes
+    rotation: int  # how many of those mix
     digest_bytes: int
 
 
@@ -97,8 +129,10 @@ def make_layout(
     value_scales_at = key_scales_at + (0 if latent else 2 * page * key_scales)
     sketch = SELECTORS[selector] if selector else NO_SKETCH
     header_bytes = 4 * width if key_scales else 0
-    sketch_at = 0 if sketch == TWO_BIT and codecs[0] in LEVEL_ABOVE else header_bytes
-    sketch_bytes = 4 * width + GROUP * width // 4 if sketch == TWO_BIT else 0
+    page_bytes = round_up(value_scales_at + 2 * page * value_scales, 16)
+    sketch_at = header_bytes if codecs[0] == Q4 else 0
+    coded, sketch_codes_at = round_up(width // 2, 16), 2 * width + GROUP
+    sketch_bytes = sketch_codes_at + GROUP * coded // 4 if sketch == TWO_BIT else 0
     return Layout(
         head_dim=head_dim,
         width=width,
@@ -115,10 +149,15 @@ def make_layout(
         values_at=values_at,
         key_scales_at=key_scales_at,
         value_scales_at=value_scales_at,
-        page_bytes=round_up(value_scales_at + 2 * page * value_scales, 16),
+        page_bytes=page_bytes,
         header_bytes=header_bytes,
+        ram_bytes=GROUP // page * page_bytes + header_bytes - sketch_at,
         sketch=sketch,
         sketch_at=sketch_at,
+        sketch_scales_at=2 * width,
+        sketch_codes_at=sketch_codes_at,
+        coded=coded,
+        rotation=gcd(coded, CODED_BLOCK),
         digest_bytes=sketch_at + sketch_bytes,
     )
 

@@ -2,29 +2,21 @@
 
 from typing import Any, NamedTuple
 
-from .layout import FIRST, GROUP, Layout, round_up
+from .layout import FIRST, GROUP, Layout
 
 MINIMUM = 2048  # cells of pages that the threshold never cuts into, or half of a smaller budget
 THRESHOLD_PAGES = 2048  # beyond this many pages, the threshold falls as they grow
 
-SHORTLIST_SHARE = 4  # one group in so many is shortlisted
-SHORTEST_LIST = 64  # groups
-SAMPLES = 8  # evenly spaced groups whose deviations stand for the context's
-MAX_QUADS = 32  # in one integer sum; AVX2's int16 pairs hold no more, as 64 * 3 * 127 < 2^15
-# The first pass takes a group's mass to be that of so many cells at its best logit, and of the
-# others at its mean. That is exact for flat attention, and close for real heads.
-BEST_CELLS = 4
-
 # A weight's grade is its float32 exponent and three more bits: eight to an octave, 2^-30 to 4.
 GRADES, GRADE_SHIFT, LOWEST_GRADE = 256, 20, (127 - 30) * 8
-SPAN = 2048  # pages or groups that one program grades
+SPAN = 1024  # pages that one program grades
 
 # The priority sample. A page ranks by weight / draw, so one that is lighter than the cut is taken
 # with chance weight / cut. It then counts cut / weight times, for its like that were left out.
 # Stickiness changes those chances, so decoding uses another level in place of the cut: the one to
 # which the chosen light pages must be raised for all the chosen to weigh as much as every page.
 #
-# The sketch's two bits put a key that stands out too low, so such a page is not left to chance:
+# A page that stands out may hold the answer, and the sketch errs, so it is not left to chance:
 # above STANDOUT times an even share, its weight is emphasised in proportion, for rank and count.
 STANDOUT = 8.0
 DRAWS = 2**16  # the values that a draw can take
@@ -47,7 +39,6 @@ class Rule(NamedTuple):
     threshold: float  # a share of attention; 0 fills the budget
     floor: float  # the same for a page's rank in decoding
     least: int  # pages that are taken whatever the threshold
-    shortlist: int  # the fewest groups on a shortlist; 0 scans every group
     nearness: bool  # whether select must fill Call.nearness
     first_head: int = 0  # the model's number for our first KV head, which its draws follow
 
@@ -55,11 +46,9 @@ class Rule(NamedTuple):
 def make_rule(
     layout: Layout, budget: int, stickiness: float, threshold: float, nearness: bool
 ) -> Rule:
-    # A latent's many heads would drown what a few of its channels say for one of them.
-    shortlist = max(2 * budget // GROUP, SHORTEST_LIST) if budget and not layout.latent else 0
     least = min(budget // 2, MINIMUM) // layout.page
     floor = threshold * SAMPLED_FLOOR
-    return Rule(budget, stickiness, threshold, floor, least, shortlist, nearness)
+    return Rule(budget, stickiness, threshold, floor, least, nearness)
 
 
 def draw(page: Any, head: Any) -> Any:
@@ -87,14 +76,3 @@ def share_floor(threshold: float, pages: int) -> float:
     """The share of attention that a page needs. All the pages below it hold at most
     THRESHOLD_PAGES * threshold between them, at any length and page size."""
     return threshold * min(1.0, THRESHOLD_PAGES / pages)
-
-
-def listed_groups(shortlist: int, groups: int) -> int:
-    """How many groups get the full scan. A first pass that spared under half would not pay."""
-    listed = max(groups // SHORTLIST_SHARE, shortlist)
-    return listed if 0 < 2 * shortlist < groups else groups
-
-
-def first_pass_quads(width: int) -> int:
-    """How many quads of neighbouring channels the first pass reads: half, in whole vectors."""
-    return min(round_up(width // 8, 4), MAX_QUADS)

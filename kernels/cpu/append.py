@@ -5,14 +5,14 @@ from ..buffers import Step, StoreBuffers
 from ..layout import FIRST, FP32, GROUP, Layout
 from .cells import (
     Cells,
-    Rows,
+    Strided,
     cells_after,
     cells_of,
     query_cells,
     row_address,
     row_of,
-    rows_of,
     sealed_groups,
+    strided,
     window_address,
 )
 from .compile import inline, step_kernel
@@ -22,11 +22,11 @@ from .sketch import sketch_group
 
 
 def append(store: StoreBuffers, step: Step, k: Tensor, v: Tensor) -> None:
-    _append(store.layout, cells_of(store, step), rows_of(k), rows_of(v))
+    _append(store.layout, cells_of(store, step), strided(k), strided(v))
 
 
 @step_kernel
-def _append(layout: Layout, cells: Cells, k: Rows, v: Rows) -> None:
+def _append(layout: Layout, cells: Cells, k: Strided, v: Strided) -> None:
     heads = cells.window.shape[1]
     for entry in range(len(cells.entries)):
         row = row_of(cells, entry)
@@ -49,7 +49,7 @@ def _append(layout: Layout, cells: Cells, k: Rows, v: Rows) -> None:
 
 
 @inline
-def _copy_row(rows: Rows, source: int, target: int, head_dim: int) -> None:
+def _copy_row(rows: Strided, source: int, target: int, head_dim: int) -> None:
     for channel in range(head_dim):
         at = channel * rows.channel_stride
         if rows.codec == FP32:

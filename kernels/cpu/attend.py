@@ -15,11 +15,11 @@ from ..layout import FIRST, GROUP, INT8, LOG2_E, Layout
 from .cells import (
     CODECS,
     Cells,
-    Rows,
+    Strided,
     as_array,
     cells_after,
     cells_of,
-    digest_address,
+    header_address,
     load_queries,
     queries_of,
     query_cells,
@@ -92,7 +92,7 @@ def _attend(
     layout: Layout,
     cells: Cells,
     pages: Pages,
-    q: Rows,
+    q: Strided,
     scale: float,
     softcap: float,
     sinks: Array,
@@ -112,7 +112,7 @@ def _attend_share(
     layout: Layout,
     cells: Cells,
     pages: Pages,
-    q: Rows,
+    q: Strided,
     scale: float,
     softcap: float,
     partials: Array,
@@ -203,10 +203,10 @@ def _add_pages(
             for at in range(start, start + run_bytes, 64):
                 prefetch(at)
             number = numbers[index]
-            digest = digest_address(layout, table, row, head, number // layout.group_pages)
+            header = header_address(layout, table, row, head, number // layout.group_pages)
             for cell in range(first, first + run):
                 if not visible.size or visible[FIRST + number * layout.page + cell]:
-                    decode_key(layout, page, cell, digest, tile.keys, filled)
+                    decode_key(layout, page, cell, header, tile.keys, filled)
                     if not layout.latent:
                         decode_value(layout, page, cell, tile.values, filled)
                     boost_cell(softmax, filled, boosts[index])

@@ -8,9 +8,9 @@ from ..layout import FIRST, GROUP, Layout
 from ..tiles import PANEL
 from .cells import (
     Cells,
-    Rows,
+    Strided,
     cells_after,
-    digest_address,
+    header_address,
     load_queries,
     query_cells,
     sealed_groups,
@@ -39,7 +39,7 @@ def attend_latent(
     layout: Layout,
     cells: Cells,
     pages: Pages,
-    q: Rows,
+    q: Strided,
     scale: float,
     softcap: float,
     sinks: Array,
@@ -59,7 +59,7 @@ def _attend_share(
     layout: Layout,
     cells: Cells,
     pages: Pages,
-    q: Rows,
+    q: Strided,
     scale: float,
     softcap: float,
     partials: Array,
@@ -122,12 +122,12 @@ def _add_pages(
     numbers, boosts, addresses, visible, row, head, integers = source
     cell_bytes, filled = layout.page_bytes // layout.page, 0
     for index in range(*some):
-        digest = digest_address(layout, table, row, head, numbers[index] // layout.group_pages)
+        header = header_address(layout, table, row, head, numbers[index] // layout.group_pages)
         for cell in range(layout.page):
             for at in range(cell * cell_bytes, (cell + 1) * cell_bytes, 64):
                 prefetch(addresses[index + 1] + at)
             if not visible.size or visible[FIRST + numbers[index] * layout.page + cell]:
-                decode_key(layout, addresses[index], cell, digest, softmax.keys, filled)
+                decode_key(layout, addresses[index], cell, header, softmax.keys, filled)
                 for at in range(0, layout.width, LANES):
                     store(softmax.values, (filled, at), load(softmax.keys, (filled, at)))
                 softmax.boosts[filled] = boosts[index]

@@ -11,7 +11,7 @@ from ..buffers import Query, StoreBuffers
 from ..layout import FIRST, LOG2_E, Layout
 from ..reference.codec import cast
 from ..tiles import PANEL, TilePages, Tiles
-from .cells import CODECS, Rows, as_bytes, digest_address, load_queries, page_address, queries_of
+from .cells import CODECS, Strided, as_bytes, header_address, load_queries, page_address, queries_of
 from .codec import decode_key, decode_raw, decode_value
 from .compile import helper, inline, threaded_kernel
 from .panels import FAST_INT16, pairs_for, take_task
@@ -29,7 +29,7 @@ from .vector_math import Array
 _NO_SINKS, _CAUSAL = np.empty(0, np.float32), np.empty((0, 0, 0, 0), np.uint8)
 
 
-class _Call(NamedTuple):
+class _Attending(NamedTuple):
     table: Array
     bounds: Array
     pages: Array
@@ -57,7 +57,7 @@ def attend_tiles(
     exact = out[start:end]
     if out.dtype != torch.float32:
         exact = torch.empty_like(exact, dtype=torch.float32)
-    call = _Call(
+    call = _Attending(
         table=buffers.table.numpy(),
         bounds=tiles.bounds.numpy(),
         pages=chosen.pages.numpy(),
@@ -82,13 +82,13 @@ def attend_tiles(
 
 
 @threaded_kernel
-def _attend_tiles(threads: int, layout: Layout, call: _Call, q: Rows, taken: Array) -> None:
+def _attend_tiles(threads: int, layout: Layout, call: _Attending, q: Strided, taken: Array) -> None:
     for _ in prange(threads):
         _attend_share(layout, call, q, taken)
 
 
 @helper
-def _attend_share(layout: Layout, call: _Call, q: Rows, taken: Array) -> None:
+def _attend_share(layout: Layout, call: _Attending, q: Strided, taken: Array) -> None:
     heads, tiles = call.counts.shape
     while True:
         task = take_task(taken)
@@ -101,7 +101,7 @@ def _attend_share(layout: Layout, call: _Call, q: Rows, taken: Array) -> None:
 
 
 @helper
-def _begin(layout: Layout, call: _Call, q: Rows, head: int, tile: int) -> TileSoftmax:
+def _begin(layout: Layout, call: _Attending, q: Strided, head: int, tile: int) -> TileSoftmax:
     start, end = np.int64(call.bounds[tile, 0]), np.int64(call.bounds[tile, 1])
     members, width = call.out.shape[1] // len(call.counts), layout.width
     panels = -(-(end - start) * members // PANEL)
@@ -127,7 +127,9 @@ def _begin(layout: Layout, call: _Call, q: Rows, head: int, tile: int) -> TileSo
 
 
 @helper
-def _add_cells(layout: Layout, call: _Call, softmax: TileSoftmax, head: int, tile: int) -> None:
+def _add_cells(
+    layout: Layout, call: _Attending, softmax: TileSoftmax, head: int, tile: int
+) -> None:
     """The chosen pages, the first cells and the raw cells, in that order."""
     shared = head % len(call.pages), tile % call.pages.shape[1]
     pages, boosts = call.pages[shared][: call.counts[head, tile]], call.boosts[shared]
@@ -136,13 +138,13 @@ def _add_cells(layout: Layout, call: _Call, softmax: TileSoftmax, head: int, til
         address = page_address(layout, call.table, call.row, head, page)
         following = pages[min(index + 1, len(pages) - 1)]
         ahead = page_address(layout, call.table, call.row, head, following)
-        digest = digest_address(layout, call.table, call.row, head, page // layout.group_pages)
+        header = header_address(layout, call.table, call.row, head, page // layout.group_pages)
         for within in range(layout.page):
             for at in range(within * cell_bytes, (within + 1) * cell_bytes, 64):
                 prefetch(ahead + at)
             cell = FIRST + page * layout.page + within
             if _is_seen(softmax.visible, cell):
-                decode_key(layout, address, within, digest, softmax.keys, filled)
+                decode_key(layout, address, within, header, softmax.keys, filled)
                 if layout.latent:
                     for at in range(0, layout.width, LANES):
                         store(softmax.values, (filled, at), load(softmax.keys, (filled, at)))
@@ -179,7 +181,7 @@ def _is_seen(visible: Array, cell: int) -> bool:
 
 
 @inline
-def _finish(layout: Layout, call: _Call, softmax: TileSoftmax, head: int, tile: int) -> None:
+def _finish(layout: Layout, call: _Attending, softmax: TileSoftmax, head: int, tile: int) -> None:
     members = call.out.shape[1] // len(call.counts)
     out = call.out[call.bounds[tile, 0] - call.bounds[0, 0] :]
     for position in range(call.bounds[tile, 1] - call.bounds[tile, 0]):

@@ -31,7 +31,7 @@ class Cells(NamedTuple):
     entries: Array  # the step's
 
 
-class Rows(NamedTuple):
+class Strided(NamedTuple):
     """One of a call's q, k and v: [B, heads, T, head_dim]."""
 
     address: int
@@ -79,25 +79,25 @@ def cells_of(store: StoreBuffers, step: Step) -> Cells:
     return Cells(*_stored(store), entries_of(step))
 
 
-def rows_of(tensor: Tensor) -> Rows:
+def strided(tensor: Tensor) -> Strided:
     dtype = tensor.dtype
-    return Rows._make((tensor.data_ptr(), *tensor.stride(), CODECS[dtype], dtype.itemsize))
+    return Strided._make((tensor.data_ptr(), *tensor.stride(), CODECS[dtype], dtype.itemsize))
 
 
-def queries_of(query: Query) -> tuple[Rows, float, float]:
+def queries_of(query: Query) -> tuple[Strided, float, float]:
     """With the scale and cap that give logits in base 2."""
-    return rows_of(query.q), query.scale * LOG2_E, query.softcap * LOG2_E
+    return strided(query.q), query.scale * LOG2_E, query.softcap * LOG2_E
 
 
 @inline
-def row_address(rows: Rows, entry: int, head: int, token: int) -> int:
+def row_address(rows: Strided, entry: int, head: int, token: int) -> int:
     offset = entry * rows.entry_stride + head * rows.head_stride + token * rows.token_stride
     return rows.address + offset * rows.value_bytes
 
 
 @inline
 def load_queries(
-    q: Rows, scale: float, entry: int, first: int, token: int, shape: tuple[int, int], out: Array
+    q: Strided, scale: float, entry: int, first: int, token: int, shape: tuple[int, int], out: Array
 ) -> None:
     """Scales a KV head's queries, [heads, head_dim], into `out`, whose padding stays zero."""
     for head in range(shape[0]):
@@ -147,9 +147,16 @@ def window_cell(index: int, groups: int) -> int:
 @inline
 def page_address(layout: Layout, table: Array, row: int, head: int, page: int) -> int:
     group, offset = divmod(page, layout.group_pages)
-    return table[row, group, 0] + (head * layout.group_pages + offset) * layout.page_bytes
+    return table[row, group, 0] + head * layout.ram_bytes + offset * layout.page_bytes
 
 
 @inline
 def digest_address(layout: Layout, table: Array, row: int, head: int, group: int) -> int:
     return table[row, group, 1] + head * layout.digest_bytes
+
+
+@inline
+def header_address(layout: Layout, table: Array, row: int, head: int, group: int) -> int:
+    if layout.sketch_at:
+        return digest_address(layout, table, row, head, group)
+    return table[row, group, 0] + (head + 1) * layout.ram_bytes - layout.header_bytes

@@ -1,7 +1,7 @@
 """Integer dot products of a group's packed codes with HEAD_BLOCK heads' int8 levels.
 
-`code_sums(codes, ahead, quads, levels, out)` reads the listed quads of the codes at an address, and
-prefetches the same quads at `ahead`. `levels` is int32 [len(quads) * HEAD_BLOCK], as `pack_levels`
+`code_sums(codes, ahead, quads, levels, out)` reads so many quads of the codes at an address, and
+prefetches the same quads at `ahead`. `levels` is int32 [quads * HEAD_BLOCK], as `pack_levels`
 gives them, and `out` is float32 [HEAD_BLOCK, GROUP]. Both versions are exact.
 """
 
@@ -17,7 +17,6 @@ from .simd import (
     broadcast,
     convert,
     has_feature,
-    item,
     larger,
     load,
     memory,
@@ -29,6 +28,7 @@ from .simd import (
 )
 from .vector_math import Array
 
+MAX_QUADS = 32  # in one sum; AVX2's int16 pairs hold no more, as 64 * 3 * 127 < 2^15
 STRETCH = 16  # groups that go through each stage together, and are prefetched as far ahead
 
 Four = tuple[Vec, Vec, Vec, Vec]  # a group's cells
@@ -53,7 +53,7 @@ def _best(sums: Array, member: int) -> Vec:
 
 
 @inline
-def _by_pairs(codes: int, ahead: int, quads: Array, levels: Array, out: Array) -> None:
+def _by_pairs(codes: int, ahead: int, quads: int, levels: Array, out: Array) -> None:
     """Sixteen cells at a time, which fills the registers of AVX2."""
     _sixteen(codes, ahead, 0, quads, levels, out)
     _sixteen(codes, ahead, 1, quads, levels, out)
@@ -62,13 +62,13 @@ def _by_pairs(codes: int, ahead: int, quads: Array, levels: Array, out: Array) -
 
 
 @inline
-def _sixteen(codes: int, ahead: int, part: int, quads: Array, levels: Array, out: Array) -> None:
+def _sixteen(codes: int, ahead: int, part: int, quads: int, levels: Array, out: Array) -> None:
     words = memory(codes, np.int32)
     a = b = c = d = view(splat(0, np.int32), np.int16)
-    for at in range(part, len(quads), 4):  # a few at a time, or they would stall
-        prefetch(ahead + 4 * LANES * item(quads, at))
-    for at in range(len(quads)):
-        four = (load(words, LANES * item(quads, at)) >> 2 * part) & 0x03030303
+    for at in range(part, quads, 4):  # a few at a time, or they would stall
+        prefetch(ahead + 4 * LANES * at)
+    for at in range(quads):
+        four = (load(words, LANES * at) >> 2 * part) & 0x03030303
         a = a + multiply_pairs(four, broadcast(levels, 4 * at))
         b = b + multiply_pairs(four, broadcast(levels, 4 * at + 1))
         c = c + multiply_pairs(four, broadcast(levels, 4 * at + 2))
@@ -80,12 +80,12 @@ def _sixteen(codes: int, ahead: int, part: int, quads: Array, levels: Array, out
 
 
 @inline
-def _by_vnni(codes: int, ahead: int, quads: Array, levels: Array, out: Array) -> None:
+def _by_vnni(codes: int, ahead: int, quads: int, levels: Array, out: Array) -> None:
     """The whole group in sixteen registers."""
     words, zero = memory(codes, np.int32), splat(0, np.int32)
     a = b = c = d = zero, zero, zero, zero
-    for at in range(len(quads)):
-        start = LANES * item(quads, at)
+    for at in range(quads):
+        start = LANES * at
         prefetch(ahead + 4 * start)
         line = load(words, start)
         # Codes are masked where they lie, so their sums come out 4, 16 and 64 times too big.

@@ -115,10 +115,10 @@ def _decode(codec: int, address: int, scales_address: int, out: Array, row: int)
 
 
 @inline
-def decode_key(layout: Layout, page: int, cell: int, digest: int, out: Array, row: int) -> None:
-    """`page` and `digest` are addresses."""
+def decode_key(layout: Layout, page: int, cell: int, header_at: int, out: Array, row: int) -> None:
+    """`page` and `header_at` are addresses."""
     scales = page + layout.key_scales_at + 2 * cell * layout.key_scales
-    address, header = page + cell * layout.key_row_bytes, memory(digest, np.uint16)
+    address, header = page + cell * layout.key_row_bytes, memory(header_at, np.uint16)
     _decode(layout.key_codec, address, scales, out, row)
     if layout.key_codec == Q4:
         for at in range(0, layout.width, LANES):
@@ -205,15 +205,6 @@ def is_swamped(codec: int, keys: Array, block: int, header: Array) -> bool:
             vote = where(at_least(deviation * limit, peak), zeros() - 1, 1)
             votes = votes + where(at_least(deviation * -1, -MIN_DEVIATION), zeros(), vote)
     return total(votes) > 0
-
-
-@inline
-def key_moments(layout: Layout, keys: Array, page: int, digest: int, at: int) -> tuple[Vec, Vec]:
-    """The moments of 16 decoded channels. A levelled block keeps those in the header."""
-    scales = memory(page + layout.key_scales_at, np.uint16)
-    if layout.key_codec in (INT8, FP8) and scales[at >> 6] & _LEVELLED:
-        return read_header(memory(digest, np.uint16), layout.width, at)
-    return moments(keys, at)
 
 
 @inline

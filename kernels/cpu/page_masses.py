@@ -1,18 +1,21 @@
 """The mass of each page of some groups, from integer dot products on all their codes.
 
-A stretch of groups goes through each stage together. Between stages, a group's `line` has a quad
-for each of its terms, with a lane for each head of a block.
+A stretch of groups with one plan goes through each stage together. Between stages, a group's `line`
+has a quad for each of its terms, with a lane for each head of a block.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from ..layout import GROUP, Layout
-from ..rule import MAX_QUADS
 from .cells import HEAD_BLOCK
-from .code_sums import STRETCH, best_of, cells_of_head, code_sums
-from .compile import helper, inline
+from .code_sums import MAX_QUADS, STRETCH, best_of, cells_of_head, code_sums
+from .compile import borrowing, helper, inline
 from .half import from_half
+from .plan import plans_differ, read_plan
 from .quads import add_quads, load_quad, pack_levels, quad_largest, quad_totals
+from .rotation import rotate_rows
 from .simd import (
     LANES,
     Vec,
@@ -34,97 +37,108 @@ from .simd import (
     store,
     view,
 )
+from .sketch import read_cell_scales
 from .vector_math import Array, aligned_zeros, capped, exp2, log2, zeros
 
-# A cell's logit is unit * (levels . codes) + offset. The group's best product gives its peak.
-_UNIT, _PER_UNIT, _OFFSET, _BEST, _PEAK, _LINE = range(0, 6 * HEAD_BLOCK, HEAD_BLOCK)
+# A cell's logit is its product plus the mean key's. The group's best product gives its peak.
+_OFFSET, _BEST, _PEAK, _LINE = range(0, 4 * HEAD_BLOCK, HEAD_BLOCK)
 _ONE_AS_BITS = (127 - 0.043) * 2**23  # a little less, which centres the rough error
+
+
+class _Rounded(NamedTuple):
+    """A block of heads' queries under one plan: rotated, and in int8."""
+
+    levels: Array  # int32 [quads * HEAD_BLOCK]
+    units: Array  # [HEAD_BLOCK]: what a level of 1 stands for
+    middles: Array  # likewise: minus the product that codes of 1.5 would give
+    channels: Array  # int32 [coded + 1]
+    gains: Array  # [coded + 1]
+    slopes: Array  # [HEAD_BLOCK, coded]: scratch
 
 
 @helper
 def weigh_pages(
-    layout: Layout,
-    groups: Array,
-    sketches: Array,
-    q: Array,
-    softcap: float,
-    scores: Array,
+    layout: Layout, first_group: int, sketches: Array, q: Array, softcap: float, scores: Array
 ) -> None:
-    """`sketches` has the groups' addresses, and two stretches more. A mass may be 3% off."""
+    """`sketches` has the addresses of consecutive groups, and of a stretch more, which is only
+    prefetched. A mass may be 3% off."""
     keep_loops_rolled()
-    codes_at = 4 * layout.width
-    quads = np.empty(layout.width // 4, np.int32)
-    for quad in range(len(quads)):
-        quads[quad] = quad
-    levels = np.empty((STRETCH, len(quads) * HEAD_BLOCK), np.int32)
+    blocks, groups = len(q) // HEAD_BLOCK, len(sketches) - STRETCH
+    rounded = _Rounded(
+        levels=np.empty(layout.coded, np.int32),
+        units=np.empty(HEAD_BLOCK, np.float32),
+        middles=np.empty(HEAD_BLOCK, np.float32),
+        channels=np.zeros(layout.coded + 1, np.int32),
+        gains=np.zeros(layout.coded + 1, np.float32),
+        slopes=aligned_zeros((HEAD_BLOCK, layout.coded)),
+    )
     lines, cells = aligned_zeros((STRETCH, _LINE)), aligned_zeros((STRETCH, 2 * HEAD_BLOCK, GROUP))
-    rough = layout.page == LANES and not softcap
-    for first in range(0, len(groups), STRETCH):
-        count, own = min(STRETCH, len(groups) - first), sketches[first:]
-        for block in range(0, len(scores), HEAD_BLOCK):
+    first = 0
+    while first < groups:
+        count, own = 1, sketches[first:]
+        while count < min(STRETCH, groups - first) and not plans_differ(layout, own[0], own[count]):
+            count += 1
+        read_plan(layout, own[0], rounded.channels, rounded.gains)
+        for block in range(blocks):
+            head = block * HEAD_BLOCK
+            _round_queries(layout, q[head:], rounded)
             for slot in range(count):
-                _find_units(memory(own[slot], np.uint16), q, block, lines[slot])
+                sketch = own[slot]
+                _multiply(layout, sketch, own[slot + STRETCH], rounded.levels, cells[slot])
+                _scale(layout, sketch, rounded.units, rounded.middles, cells[slot])
             for slot in range(count):
-                _quantise(memory(own[slot], np.uint16), q, block, levels[slot], lines[slot])
+                offsets = _mean_logits(memory(own[slot], np.uint16), q, head)
+                _find_peak(cells[slot], offsets, softcap, lines[slot])
             for slot in range(count):
-                codes, ahead = own[slot] + codes_at, own[slot + STRETCH] + codes_at
-                for at in range(ahead - codes_at, ahead, 64):
-                    prefetch(at)
-                _multiply(codes, ahead, quads, levels[slot], softcap, lines[slot], cells[slot])
-            for slot in range(count):
-                if rough:
+                if layout.page == LANES and not softcap:
                     _add_roughly(cells[slot], lines[slot])
                 else:
                     _exponentiate(cells[slot], lines[slot], softcap)
                     _add_pages(layout, cells[slot])
-            members = min(HEAD_BLOCK, len(scores) - block)
+            members = min(HEAD_BLOCK, len(scores) - head)
             for slot in range(count):
-                start = groups[first + slot] * layout.group_pages
-                _write_scores(layout, cells[slot], lines[slot], scores[block:], members, start)
+                start = (first_group + first + slot) * layout.group_pages
+                _write_scores(layout, cells[slot], lines[slot], scores[head:], members, start)
+        first += count
 
 
-@inline
-def weigh_group(
-    layout: Layout,
-    cells: Array,
-    terms: tuple[float, Vec],
-    softcap: float,
-    line: Array,
-    scores: Array,
-    start: int,
-) -> None:
-    """The last stages alone, for one group and block of heads. `terms` is the unit of `cells`, and
-    each head's offset."""
-    store(line, _UNIT, add_quads(zeros()) + terms[0])
-    store(line, _OFFSET, terms[1])
-    _find_peak(cells, line, softcap)
-    if layout.page == LANES and not softcap:
-        _add_roughly(cells, line)
-    else:
-        _exponentiate(cells, line, softcap)
-        _add_pages(layout, cells)
-    _write_scores(layout, cells, line, scores, min(HEAD_BLOCK, len(scores)), start)
-
-
-@inline
-def _find_units(header: Array, q: Array, block: int, line: Array) -> None:
-    """The largest q * deviation is 127 units. The offset is the mean key's logit, so far."""
-    width = q.shape[1]
+@borrowing
+def _round_queries(layout: Layout, q: Array, out: _Rounded) -> None:
+    """For the first HEAD_BLOCK queries."""
+    width, slopes, units = layout.coded, out.slopes, out.units
+    for at in range(width):
+        channel, gain = item(out.channels, at), item(out.gains, at)
+        for member in range(HEAD_BLOCK):
+            slopes[member, np.uint64(at)] = item(q, (member, channel)) * gain
+    rotate_rows(slopes, layout.rotation)
     a = b = c = d = splat(1e-30, np.float32)
     for at in range(0, width, LANES):
-        deviation = from_half(load(header, width + at))
-        a = larger(absolute(load(q, (block, at)) * deviation), a)
-        b = larger(absolute(load(q, (block + 1, at)) * deviation), b)
-        c = larger(absolute(load(q, (block + 2, at)) * deviation), c)
-        d = larger(absolute(load(q, (block + 3, at)) * deviation), d)
+        a, b = (
+            larger(absolute(load(slopes, (0, at))), a),
+            larger(absolute(load(slopes, (1, at))), b),
+        )
+        c, d = (
+            larger(absolute(load(slopes, (2, at))), c),
+            larger(absolute(load(slopes, (3, at))), d),
+        )
     unit = quad_largest(a, b, c, d) * (1 / 127)
-    store(line, _UNIT, unit)
-    store(line, _PER_UNIT, (add_quads(zeros()) + 1) / unit)
-    store(line, _OFFSET, mean_logits(header, q, block))
+    store(units, 0, (add_quads(zeros()) + 1) / unit)  # the reciprocals, for the loop
+    sums = view(splat(0, np.int32), np.int16)
+    for at in range(0, width, LANES):
+        packed = pack_levels(
+            load(slopes, (0, at)) * broadcast(units, 0),
+            load(slopes, (1, at)) * broadcast(units, 1),
+            load(slopes, (2, at)) * broadcast(units, 2),
+            load(slopes, (3, at)) * broadcast(units, 3),
+        )
+        store(out.levels, at, packed)
+        sums = sums + multiply_pairs(splat(0x01010101, np.int32), packed)
+    store(units, 0, unit)
+    store(out.middles, 0, convert(add_quads(add_pairs(sums)), np.float32) * -1.5 * unit)
 
 
 @inline
-def mean_logits(header: Array, q: Array, block: int) -> Vec:
+def _mean_logits(header: Array, q: Array, block: int) -> Vec:
     a = b = c = d = zeros()
     for at in range(0, q.shape[1], LANES):
         mean = from_half(load(header, at))
@@ -136,52 +150,49 @@ def mean_logits(header: Array, q: Array, block: int) -> Vec:
 
 
 @inline
-def _quantise(header: Array, q: Array, block: int, levels: Array, line: Array) -> None:
-    """Rounds q * deviation to int8 levels, and moves the offset from codes of 1.5 to codes of 0."""
-    width, sums = q.shape[1], view(splat(0, np.int32), np.int16)
-    for at in range(0, width, LANES):
-        deviation = from_half(load(header, width + at))
-        packed = pack_levels(
-            load(q, (block, at)) * deviation * broadcast(line, _PER_UNIT),
-            load(q, (block + 1, at)) * deviation * broadcast(line, _PER_UNIT + 1),
-            load(q, (block + 2, at)) * deviation * broadcast(line, _PER_UNIT + 2),
-            load(q, (block + 3, at)) * deviation * broadcast(line, _PER_UNIT + 3),
+def _multiply(layout: Layout, sketch: int, ahead: int, levels: Array, out: Array) -> None:
+    """Fills out[:HEAD_BLOCK] with levels . codes. The other rows are spare."""
+    for at in range(0, layout.sketch_codes_at, 64):
+        prefetch(ahead + at)
+    for first in range(0, layout.coded // 4, MAX_QUADS):
+        at, quads = layout.sketch_codes_at + GROUP * first, layout.coded // 4 - first
+        into = out[HEAD_BLOCK if first else 0 :]
+        code_sums(
+            sketch + at, ahead + at, min(quads, MAX_QUADS), levels[first * HEAD_BLOCK :], into
         )
-        store(levels, at, packed)
-        sums = sums + multiply_pairs(splat(0x01010101, np.int32), packed)
-    middle = convert(add_quads(add_pairs(sums)), np.float32) * -1.5
-    store(line, _OFFSET, multiply_add(middle, load_quad(line, _UNIT), load_quad(line, _OFFSET)))
-
-
-@inline
-def _multiply(
-    codes: int, ahead: int, quads: Array, levels: Array, softcap: float, line: Array, out: Array
-) -> None:
-    """Fills out[:HEAD_BLOCK] with levels . codes, and finds the peak. The other rows are spare."""
-    for first in range(0, len(quads), MAX_QUADS):
-        some, into = quads[first : first + MAX_QUADS], out[HEAD_BLOCK if first else 0 :]
-        code_sums(codes, ahead, some, levels[first * HEAD_BLOCK :], into)
         for member in range(HEAD_BLOCK if first else 0):
             for at in range(0, GROUP, LANES):
                 store(out, (member, at), load(out, (member, at)) + load(into, (member, at)))
-    _find_peak(out, line, softcap)
 
 
 @inline
-def _find_peak(out: Array, line: Array, softcap: float) -> None:
-    best = best_of(out)
-    peak = multiply_add(best, load_quad(line, _UNIT), load_quad(line, _OFFSET))
+def _scale(layout: Layout, sketch: int, units: Array, middles: Array, cells: Array) -> None:
+    """The sums become the queries' products with the cells' gaps."""
+    a, b = read_cell_scales(layout, sketch, 0), read_cell_scales(layout, sketch, LANES)
+    c, d = read_cell_scales(layout, sketch, 2 * LANES), read_cell_scales(layout, sketch, 3 * LANES)
+    for member in range(HEAD_BLOCK):
+        unit, middle = broadcast(units, member), broadcast(middles, member)
+        w, x, y, z = cells_of_head(cells, member)
+        store(cells, (member, 0), multiply_add(w, unit, middle) * a)
+        store(cells, (member, LANES), multiply_add(x, unit, middle) * b)
+        store(cells, (member, 2 * LANES), multiply_add(y, unit, middle) * c)
+        store(cells, (member, 3 * LANES), multiply_add(z, unit, middle) * d)
+
+
+@inline
+def _find_peak(cells: Array, offsets: Vec, softcap: float, line: Array) -> None:
+    best = best_of(cells)
+    store(line, _OFFSET, offsets)
     store(line, _BEST, best)
-    store(line, _PEAK, capped(peak, softcap))
+    store(line, _PEAK, capped(best + offsets, softcap))
 
 
 @inline
 def _exponentiate(cells: Array, line: Array, softcap: float) -> None:
     """Leaves each cell's mass over the peak's."""
     for member in range(HEAD_BLOCK):
-        unit, offset = broadcast(line, _UNIT + member), broadcast(line, _OFFSET + member)
         for at in range(0, GROUP, LANES):
-            logits = capped(multiply_add(load(cells, (member, at)), unit, offset), softcap)
+            logits = capped(load(cells, (member, at)) + broadcast(line, _OFFSET + member), softcap)
             store(cells, (member, at), exp2(logits - broadcast(line, _PEAK + member)))
 
 
@@ -203,18 +214,18 @@ def _add_pages(layout: Layout, masses: Array) -> None:
 def _add_roughly(cells: Array, line: Array) -> None:
     """Both steps at once, for pages of LANES cells."""
     for member in range(HEAD_BLOCK):
-        slope, best = broadcast(line, _UNIT + member) * 2.0**23, broadcast(line, _BEST + member)
+        best = broadcast(line, _BEST + member)
         a, b, c, d = cells_of_head(cells, member)
-        a, b = _rough_exp2(a - best, slope), _rough_exp2(b - best, slope)
-        c, d = _rough_exp2(c - best, slope), _rough_exp2(d - best, slope)
+        a, b = _rough_exp2(a - best), _rough_exp2(b - best)
+        c, d = _rough_exp2(c - best), _rough_exp2(d - best)
         store(cells, (0, 4 * member), quad_totals(a, b, c, d))
 
 
 @inline
-def _rough_exp2(x: Vec, slope: Vec) -> Vec:
+def _rough_exp2(x: Vec) -> Vec:
     """A float's bits are nearly a linear function of its logarithm. No result is subnormal, since
     some processors add those slowly."""
-    bits = larger(multiply_add(x, slope, _ONE_AS_BITS), 2.0**23)
+    bits = larger(multiply_add(x, 2.0**23, _ONE_AS_BITS), 2.0**23)
     return view(convert(bits, np.int32), np.float32)
 
 

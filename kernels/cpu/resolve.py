@@ -20,7 +20,7 @@ from .eviction import (
 from .vector_math import Array
 
 
-class _Pools(NamedTuple):
+class _PoolArrays(NamedTuple):
     slot_of: Array
     page_in: Array
     used: Array
@@ -30,19 +30,19 @@ class _Pools(NamedTuple):
     counters: Array
 
 
-class _Call(NamedTuple):
+class _Lookups(NamedTuple):
     pages: Array
     counts: Array
     sealed_counts: Array
     nearness: Array
 
 
-class _Misses(NamedTuple):
+class _Missed(NamedTuple):
     pages: Array
     counts: Array
 
 
-_pools_of, _call_of, _misses_of = map(arrays_of, (_Pools, _Call, _Misses))
+_pools_of, _call_of, _misses_of = map(arrays_of, (_PoolArrays, _Lookups, _Missed))
 
 
 def resolve(pool: PoolBuffers, selection: Selection) -> None:
@@ -54,10 +54,10 @@ def resolve(pool: PoolBuffers, selection: Selection) -> None:
 @threaded_kernel
 def _resolve(
     threads: int,
-    pools: _Pools,
+    pools: _PoolArrays,
     entries: Array,
-    call: _Call,
-    misses: _Misses,
+    call: _Lookups,
+    misses: _Missed,
     policy: int,
     growth: float,
 ) -> None:
@@ -70,9 +70,9 @@ def _resolve(
 
 @helper
 def _resolve_pool(
-    pools: _Pools,
-    call: _Call,
-    misses: _Misses,
+    pools: _PoolArrays,
+    call: _Lookups,
+    misses: _Missed,
     policy: int,
     growth: float,
     asked: tuple[int, int],

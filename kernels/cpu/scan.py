@@ -1,4 +1,4 @@
-"""The sketch scan: each page's mass, for the groups on the shortlist or for all of them."""
+"""The sketch scan: each page's mass."""
 
 import numpy as np
 from numba import prange
@@ -8,7 +8,7 @@ from ..layout import GROUP, Layout
 from .cells import (
     HEAD_BLOCK,
     Cells,
-    Rows,
+    Strided,
     cells_of,
     digest_address,
     load_queries,
@@ -16,30 +16,23 @@ from .cells import (
     query_cells,
     row_of,
     sealed_groups,
+    viewing,
 )
 from .code_sums import STRETCH
 from .compile import helper, threaded_kernel
 from .page_masses import weigh_pages
-from .shortlist import Estimates, estimates_of, listed_groups, shortlist
-from .simd import (
-    keep_loops_rolled,
-)
-from .vector_math import aligned_zeros
+from .simd import keep_loops_rolled
+from .vector_math import Array, aligned_zeros
 from .window_mass import weigh_window
+
+_scores_of = viewing(lambda estimate: estimate.scores.numpy())
 
 
 def scan(buffers: StoreBuffers, query: Query, selection: Selection) -> None:
-    rule, estimates = selection.rule, estimates_of(selection.estimate)
-    if buffers.table.shape[1] * GROUP <= rule.budget:
-        return
-    if buffers.layout.latent:
-        from .scan_latent import scan_latent  # only then does it count among the kernels
-
-        return scan_latent(buffers, query, selection)
-    if selection.estimate.shortlist.shape[3]:
-        shortlist(buffers, query, selection)
-    sizes = rule.budget, rule.shortlist
-    _scan(buffers.layout, cells_of(buffers, selection.step), *queries_of(query), *sizes, estimates)
+    budget, scores = selection.rule.budget, _scores_of(selection.estimate)
+    if buffers.table.shape[1] * GROUP > budget:
+        cells = cells_of(buffers, selection.step)
+        _scan(buffers.layout, cells, *queries_of(query), budget, scores)
 
 
 @threaded_kernel
@@ -47,16 +40,15 @@ def _scan(
     threads: int,
     layout: Layout,
     cells: Cells,
-    q: Rows,
+    q: Strided,
     scale: float,
     softcap: float,
     budget: int,
-    shortest: int,
-    out: Estimates,
+    out: Array,
 ) -> None:
     for thread in prange(threads):
         share = np.int64(thread), threads
-        _scan_share(share, layout, cells, q, scale, softcap, budget, shortest, out)
+        _scan_share(share, layout, cells, q, scale, softcap, budget, out)
 
 
 @helper
@@ -64,20 +56,19 @@ def _scan_share(
     share: tuple[int, int],
     layout: Layout,
     cells: Cells,
-    q: Rows,
+    q: Strided,
     scale: float,
     softcap: float,
     budget: int,
-    shortest: int,
-    out: Estimates,
+    out: Array,
 ) -> None:
     """Threads split each query's groups, so they are all busy whatever the number of heads."""
     keep_loops_rolled()
     thread, threads = share
-    batch, heads, tokens, members, _ = out.scores.shape
+    batch, heads, tokens, members, _ = out.shape
     queries = aligned_zeros((-(-members // HEAD_BLOCK) * HEAD_BLOCK, layout.width))
     for entry, head, token in np.ndindex(batch, heads, tokens):
-        count, scores = query_cells(cells, entry, token), out.scores[entry, head, token]
+        count, scores = query_cells(cells, entry, token), out[entry, head, token]
         if count <= budget:
             continue
         row = row_of(cells, entry)
@@ -85,12 +76,9 @@ def _scan_share(
         if head % threads == thread:
             weigh_window(cells, row, head, count, queries, softcap, scores)
         sealed = sealed_groups(count)
-        listed = listed_groups(shortest, sealed)
-        start, end = listed * thread // threads, listed * (thread + 1) // threads
-        groups, sketches = np.empty((2, end - start + 2 * STRETCH), np.int64)
-        for at in range(len(groups)):
-            index = min(start + at, listed - 1)
-            groups[at] = index if listed == sealed else out.shortlist[entry, head, token, index]
-            digest = digest_address(layout, cells.table, row, head, groups[at])
+        start, end = sealed * thread // threads, sealed * (thread + 1) // threads
+        sketches = np.empty(end - start + STRETCH, np.int64)
+        for at in range(len(sketches)):
+            digest = digest_address(layout, cells.table, row, head, min(start + at, sealed - 1))
             sketches[at] = digest + layout.sketch_at
-        weigh_pages(layout, groups[: end - start], sketches, queries, softcap, scores)
+        weigh_pages(layout, start, sketches, queries, softcap, scores)

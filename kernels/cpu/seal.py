@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ..buffers import StoreBuffers
 from ..layout import GROUP, Q4, SCALE_BLOCK, Layout
-from .cells import CODECS, as_bytes, digest_address, page_address
+from .cells import CODECS, as_bytes, header_address, page_address
 from .codec import decode_raw, encode, is_swamped, moments, read_header, to_half
 from .compile import helper, threaded_kernel
 from .simd import LANES, load, memory, square_root, store
@@ -41,7 +41,7 @@ def seal_group(
     """`sources` are the addresses of one head's GROUP raw keys and values."""
     rows = np.empty((GROUP, layout.width), np.float32)
     pages = page_address(layout, table, row, head, group * layout.group_pages)
-    header = memory(digest_address(layout, table, row, head, group), np.uint16)
+    header = memory(header_address(layout, table, row, head, group), np.uint16)
     parts = (
         (layout.key_codec, 0, layout.key_row_bytes, layout.key_scales_at, layout.key_scales),
         (

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..buffers import StoreBuffers
 from ..layout import GROUP, Layout
-from ..rule import MAX_QUADS
 from ..tiles import BAND, PANEL, Samples, Tiles
 from .cells import digest_address
+from .code_sums import MAX_QUADS
 from .compile import borrowing, helper, inline, threaded_kernel
 from .half import from_half
 from .panels import (
@@ -19,12 +19,15 @@ from .panels import (
     multiply_codes,
     take_task,
 )
+from .plan import plans_differ, read_plan
+from .rotation import rotate_lanes
 from .simd import (
     LANES,
     Vec,
     absolute,
     broadcast,
     convert,
+    item,
     larger,
     load,
     memory,
@@ -35,12 +38,13 @@ from .simd import (
     total,
     view,
 )
+from .sketch import read_cell_scales
 from .vector_math import LOWEST, Array, aligned_zeros, capped, exp2, log2, zeros
 
 _UNLISTED = np.empty((0, 0, 0), np.int32)
 
 
-class _Call(NamedTuple):
+class _Weighing(NamedTuple):
     table: Array
     bounds: Array
     samples: Array
@@ -56,10 +60,15 @@ class _Panel(NamedTuple):
 
     q: Array  # [width, PANEL]
     logits: Array  # [GROUP, PANEL]
-    codes: Array  # int32 [width / 4, GROUP]: a quad of a cell's codes, in bytes
-    steps: Array  # [2, width]: the key that code 0 stands for, and what each further code adds
-    levels: Array  # int32 [width / 4, PANEL]: four int8 that follow q * the step
-    lines: Array  # [2, PANEL]: the unit and the offset that make a logit of an integer sum
+    codes: Array  # int32 [coded / 4, GROUP]: a quad of a cell's codes, in bytes
+    mean: Array  # [width]
+    scales: Array  # [GROUP]
+    channels: Array  # int32 [coded + 1]: its plan
+    gains: Array  # [coded + 1]
+    slopes: Array  # [coded, LANES]: scratch
+    levels: Array  # int32 [coded / 4, PANEL]: the samples under that plan, rotated and in int8
+    units: Array  # [PANEL]: what a level of 1 stands for
+    middles: Array  # [PANEL]: the sum that codes of 1.5 would give
 
 
 def weigh_tiles(
@@ -68,7 +77,7 @@ def weigh_tiles(
     layout = buffers.layout
     pages = tiles.pages if listed is None else listed.shape[2] * layout.group_pages
     weights = samples.q.new_zeros(*samples.q.shape[:2], pages)
-    call = _Call(
+    call = _Weighing(
         table=buffers.table.numpy(),
         bounds=tiles.bounds.numpy(),
         samples=samples.q.numpy(),
@@ -84,21 +93,28 @@ def weigh_tiles(
 
 
 @threaded_kernel
-def _weigh_tiles(threads: int, layout: Layout, call: _Call, together: int, taken: Array) -> None:
+def _weigh_tiles(
+    threads: int, layout: Layout, call: _Weighing, together: int, taken: Array
+) -> None:
     for _ in prange(threads):
         _weigh_share(layout, call, together, taken)
 
 
 @helper
-def _weigh_share(layout: Layout, call: _Call, together: int, taken: Array) -> None:
+def _weigh_share(layout: Layout, call: _Weighing, together: int, taken: Array) -> None:
     heads, tiles, samples, width = call.samples.shape
     panel = _Panel(
         q=aligned_zeros((width, PANEL)),
         logits=aligned_zeros((GROUP, PANEL)),
-        codes=aligned_zeros((width // 4, GROUP)).view(np.int32),
-        steps=aligned_zeros((2, width)),
-        levels=aligned_zeros((width // 4, PANEL)).view(np.int32),
-        lines=aligned_zeros((2, PANEL)),
+        codes=aligned_zeros((layout.coded // 4, GROUP)).view(np.int32),
+        mean=aligned_zeros((1, width))[0],
+        scales=aligned_zeros((1, GROUP))[0],
+        channels=np.zeros(layout.coded + 1, np.int32),
+        gains=np.zeros(layout.coded + 1, np.float32),
+        slopes=aligned_zeros((layout.coded, LANES)),
+        levels=aligned_zeros((layout.coded // 4, PANEL)).view(np.int32),
+        units=aligned_zeros((1, PANEL))[0],
+        middles=aligned_zeros((1, PANEL))[0],
     )
     scores = np.empty((PANEL // BAND, call.weights.shape[2], BAND), np.float32)
     groups = np.empty(call.weights.shape[2] // layout.group_pages, np.int32)
@@ -125,7 +141,7 @@ def _weigh_share(layout: Layout, call: _Call, together: int, taken: Array) -> No
 
 
 @inline
-def _stored(layout: Layout, call: _Call, groups: Array, tile: int) -> int:
+def _stored(layout: Layout, call: _Weighing, groups: Array, tile: int) -> int:
     """How many of these ascending groups hold the tile's stored pages."""
     count = len(groups)
     while count and groups[count - 1] * layout.group_pages >= call.bounds[tile, 2]:
@@ -135,15 +151,19 @@ def _stored(layout: Layout, call: _Call, groups: Array, tile: int) -> int:
 
 @borrowing
 def _scan(
-    layout: Layout, call: _Call, panel: _Panel, head: int, groups: Array, scores: Array
+    layout: Layout, call: _Weighing, panel: _Panel, head: int, groups: Array, scores: Array
 ) -> None:
     """Fills scores [bands, pages, BAND] with log2 of the mass of these groups' pages."""
+    planned = 0  # the sketch whose plan the levels follow
     for slot, group in enumerate(groups):
         sketch = digest_address(layout, call.table, call.row, head, group) + layout.sketch_at
         following = groups[min(slot + 1, len(groups) - 1)]
         ahead = digest_address(layout, call.table, call.row, head, following)
         for at in range(layout.sketch_at, layout.digest_bytes, 64):
             prefetch(ahead + at)
+        if not slot or plans_differ(layout, sketch, planned):
+            read_plan(layout, planned := sketch, panel.channels, panel.gains)
+            _round_samples(layout, panel, len(scores) * BAND)
         _score_pages(layout, sketch, panel, call.softcap, scores, slot * layout.group_pages)
 
 
@@ -153,16 +173,18 @@ def _score_pages(
 ) -> None:
     """Multiplies the codes as they are by int8 levels, as decoding's scan does."""
     _unpack(layout, sketch, panel)
-    lines, logits, quads, lanes = panel.lines, panel.logits, layout.width // 4, len(scores) * BAND
-    for lane in range(0, lanes, LANES):
-        unit, offset = _round_slopes(panel, lane)
-        store(lines, (0, lane), unit)
-        store(lines, (1, lane), offset)
+    logits, quads, lanes = panel.logits, layout.coded // 4, len(scores) * BAND
     for quad in range(0, quads, MAX_QUADS):
-        codes, levels, depth = panel.codes[quad:], panel.levels[quad:], min(quads - quad, MAX_QUADS)
-        multiply_codes(logits, codes, (1, GROUP), levels, depth, not quad, lanes)
+        codes, levels = panel.codes[quad:], panel.levels[quad:]
+        multiply_codes(
+            logits, codes, (1, GROUP), levels, min(quads - quad, MAX_QUADS), not quad, lanes
+        )
     for lane in range(0, lanes, LANES):
-        unit, offset = load(lines, (0, lane)), load(lines, (1, lane))
+        unit, middle = load(panel.units, lane), load(panel.middles, lane)
+        for cell in range(GROUP):
+            centred = load(logits, (cell, lane)) - middle
+            store(logits, (cell, lane), centred * broadcast(panel.scales, cell))
+        offset = _mean_logits(panel, lane)
         if softcap:
             for cell in range(GROUP):
                 logit = multiply_add(load(logits, (cell, lane)), unit, offset)
@@ -176,11 +198,11 @@ def _score_pages(
 
 @inline
 def _unpack(layout: Layout, sketch: int, panel: _Panel) -> None:
-    header, words = memory(sketch, np.uint16), memory(sketch + 4 * layout.width, np.int32)
+    header, words = memory(sketch, np.uint16), memory(sketch + layout.sketch_codes_at, np.int32)
     for at in range(0, layout.width, LANES):
-        deviation = from_half(load(header, layout.width + at))
-        store(panel.steps, (0, at), multiply_add(deviation, -1.5, from_half(load(header, at))))
-        store(panel.steps, (1, at), deviation)
+        store(panel.mean, at, from_half(load(header, at)))
+    for at in range(0, GROUP, LANES):
+        store(panel.scales, at, read_cell_scales(layout, sketch, at))
     for quad in range(len(panel.codes)):
         line = load(words, quad * LANES)
         store(panel.codes, (quad, 0), line & 0x03030303)
@@ -190,30 +212,41 @@ def _unpack(layout: Layout, sketch: int, panel: _Panel) -> None:
 
 
 @inline
-def _round_slopes(panel: _Panel, lane: int) -> tuple[Vec, Vec]:
-    """Fills the levels. A logit is then the sum of levels * codes, times a unit, plus an offset."""
-    q, steps = panel.q, panel.steps
-    peak, even, odd = zeros() + 1e-30, zeros(), zeros()
-    for at in range(0, len(q), 2):
-        a, b = load(q, (at, lane)), load(q, (at + 1, lane))
-        even = multiply_add(a, broadcast(steps, (0, at)), even)
-        odd = multiply_add(b, broadcast(steps, (0, at + 1)), odd)
-        a, b = a * broadcast(steps, (1, at)), b * broadcast(steps, (1, at + 1))
-        peak = larger(larger(absolute(a), absolute(b)), peak)
-    per_unit = splat(127, np.float32) / peak
+def _mean_logits(panel: _Panel, lane: int) -> Vec:
+    q, mean = panel.q, panel.mean
+    a = b = c = d = zeros()
     for at in range(0, len(q), 4):
-        a, b = _level(panel, at, lane, per_unit), _level(panel, at + 1, lane, per_unit)
-        c, d = _level(panel, at + 2, lane, per_unit), _level(panel, at + 3, lane, per_unit)
-        low, high = (a & 0xFF) | (b << 8), (c & 0xFF) | (d << 8)
-        store(panel.levels, (at >> 2, lane), (low & 0xFFFF) | (high << 16))
-    return peak * (1 / 127), even + odd
+        a = multiply_add(load(q, (at, lane)), broadcast(mean, at), a)
+        b = multiply_add(load(q, (at + 1, lane)), broadcast(mean, at + 1), b)
+        c = multiply_add(load(q, (at + 2, lane)), broadcast(mean, at + 2), c)
+        d = multiply_add(load(q, (at + 3, lane)), broadcast(mean, at + 3), d)
+    return (a + b) + (c + d)
 
 
-@inline
-def _level(panel: _Panel, channel: int, lane: int, per_unit: Vec) -> Vec:
-    """In the lowest byte."""
-    slope = load(panel.q, (channel, lane)) * broadcast(panel.steps, (1, channel))
-    return view(multiply_add(slope, per_unit, ROUNDER), np.int32)
+@borrowing
+def _round_samples(layout: Layout, panel: _Panel, lanes: int) -> None:
+    """Fills the levels, units and middles."""
+    slopes = panel.slopes
+    for lane in range(0, lanes, LANES):
+        for at in range(len(slopes)):
+            channel = load(panel.q, (item(panel.channels, at), lane))
+            store(slopes, (at, 0), channel * broadcast(panel.gains, at))
+        rotate_lanes(slopes, layout.rotation)
+        peak, sums = zeros() + 1e-30, zeros()
+        for at in range(0, len(slopes), 2):
+            peak = larger(
+                larger(absolute(load(slopes, (at, 0))), absolute(load(slopes, (at + 1, 0)))), peak
+            )
+        per_unit = splat(127, np.float32) / peak
+        for quad in range(len(slopes) // 4):
+            word = splat(0, np.int32)
+            for byte in range(4):
+                biased = multiply_add(load(slopes, (4 * quad + byte, 0)), per_unit, ROUNDER)
+                word = word | (view(biased, np.int32) & 0xFF) << 8 * byte
+                sums = sums + (biased - ROUNDER)
+            store(panel.levels, (quad, lane), word)
+        store(panel.units, lane, peak * (1 / 127))
+        store(panel.middles, lane, sums * 1.5)
 
 
 @inline

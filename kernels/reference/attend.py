@@ -49,5 +49,5 @@ def _read_pages(
     for index in (slots < 0).nonzero()[:, 0].tolist():
         data[index] = stored_page(store, row, head, int(pages[index]))
     groups = (pages // store.layout.group_pages).tolist()
-    digests = torch.stack([store.groups[row][group].digest[head] for group in groups])
-    return decode_pages(store.layout, data, digests).flatten(1, 2)
+    headers = torch.stack([store.groups[row][group].header[head] for group in groups])
+    return decode_pages(store.layout, data, headers.to(data.device)).flatten(1, 2)

@@ -61,6 +61,6 @@ def _blocks(
         places = [divmod(page, layout.group_pages) for page in pages.tolist()]
         groups = [(store.groups[tiles.row][group], within) for group, within in places]
         data = torch.stack([group.pages[head, within] for group, within in groups]).to(device)
-        digests = torch.stack([group.digest[head] for group, _ in groups])
+        headers = torch.stack([group.header[head] for group, _ in groups]).to(device)
         cells = FIRST + pages[:, None] * layout.page + torch.arange(layout.page, device=device)
-        yield cells.flatten(), decode_pages(layout, data, digests).flatten(1, 2)
+        yield cells.flatten(), decode_pages(layout, data, headers).flatten(1, 2)

@@ -83,21 +83,8 @@ def _swamped(keys: Tensor, deviation: Tensor, limit: float) -> Tensor:
     return 2 * swamped > GROUP * varies.sum(-1)
 
 
-def key_moments(layout: Layout, keys: Tensor, pages: Tensor, digests: Tensor) -> Tensor:
-    """The mean and deviation [2, n, 1, width] of n groups' decoded keys, given a page of each.
-
-    A levelled block keeps the ones that it was encoded with.
-    """
-    fresh = torch.stack(moments(keys))
-    if layout.key_codec not in LEVEL_ABOVE:
-        return fresh
-    scales = pages[:, None, layout.key_scales_at :][..., : 2 * layout.key_scales]
-    levelled = _per_channel(scales.view(torch.int16) < 0, layout.width)
-    return _header(layout, digests).where(levelled, fresh)
-
-
-def decode_pages(layout: Layout, pages: Tensor, digests: Tensor, peek: bool = True) -> Tensor:
-    """Pages [n, page_bytes] with their groups' digests [n, ...] to float32 [2, n, page, width].
+def decode_pages(layout: Layout, pages: Tensor, headers: Tensor, peek: bool = True) -> Tensor:
+    """Pages [n, page_bytes] and their groups' headers to float32 [2, n, page, width].
 
     `peek` first looks whether any block is levelled. That saves work, but waits for a GPU.
     """
@@ -109,10 +96,10 @@ def decode_pages(layout: Layout, pages: Tensor, digests: Tensor, peek: bool = Tr
     rows, scales = part(0, layout.key_row_bytes), part(layout.key_scales_at, 2 * layout.key_scales)
     keys = _decode(rows, scales, layout.key_codec)
     if layout.key_codec == Q4:
-        centre, spread = _header(layout, digests)
+        centre, spread = _header(headers)
         keys = keys * spread + centre
     elif layout.key_codec in LEVEL_ABOVE and (not peek or (scales.view(torch.int16) < 0).any()):
-        levelled, (mean, deviation) = scales.view(torch.int16) < 0, _header(layout, digests)
+        levelled, (mean, deviation) = scales.view(torch.int16) < 0, _header(headers)
         restored = mean - _decode(rows, scales, INT8) * deviation  # the scales are negative
         keys = restored.where(_per_channel(levelled, layout.width), keys)
     if layout.latent:
@@ -125,9 +112,9 @@ def decode_pages(layout: Layout, pages: Tensor, digests: Tensor, peek: bool = Tr
     return torch.stack([keys, values])
 
 
-def _header(layout: Layout, digests: Tensor) -> Tensor:
+def _header(headers: Tensor) -> Tensor:
     """float32 [2, n, 1, width]."""
-    halves = digests[:, None, : layout.header_bytes].view(torch.half)
+    halves = headers[:, None].view(torch.half)
     return torch.stack(halves.float().chunk(2, -1))
 
 
@@ -140,7 +127,7 @@ def _per_channel(per_block: Tensor, width: int) -> Tensor:
 
 
 def _encode(x: Tensor, codec: int) -> tuple[Tensor, Tensor]:
-    """Rows of codes, and their fp16 scales."""
+    """Strided of codes, and their fp16 scales."""
     if codec == FP16:
         return to_half(x), x[..., :0]
     if codec == BF16:

@@ -11,4 +11,4 @@ def seal(store: StoreBuffers, row: int, first: int, kv: Tensor) -> None:
         group = store.groups[row][first + offset]
         pages, header = encode_groups(store.layout, cells.transpose(0, 1))
         group.pages.copy_(pages)
-        group.digest[:, : store.layout.header_bytes] = header
+        group.header.copy_(header)

@@ -2,10 +2,10 @@ import torch
 from torch import Tensor
 
 from ..buffers import StoreBuffers
-from ..layout import LOG2_E, Layout
+from ..layout import LOG2_E
 from ..tiles import Samples, Tiles
 from .cells import capped
-from .sketch import unpack_two_bit
+from .sketch import sketched_logits
 
 _GROUPS = 64  # unpacked at once, which bounds temporary memory
 
@@ -30,9 +30,8 @@ def weigh_tiles(
                 torch.stack([groups[group].digest[head] for group in own])
                 for head, own in enumerate(some.tolist())
             ]
-            logits = _logits(
-                layout, samples.q[:, tile], torch.stack(digests)[..., layout.sketch_at :]
-            )
+            sketches = torch.stack(digests)[..., layout.sketch_at :]
+            logits = sketched_logits(layout, samples.q[:, tile], sketches)
             masses = (capped(logits, samples.softcap) / LOG2_E).logsumexp(-1)
             later = (some * layout.group_pages >= span.pages).repeat_interleave(
                 layout.group_pages, 1
@@ -42,10 +41,3 @@ def weigh_tiles(
         shares = torch.cat(scores, -1).softmax(-1).nan_to_num(0)  # a sample with a NaN has no say
         weights.append(shares[..., :-1].mean(1))
     return torch.stack(weights, 1)
-
-
-def _logits(layout: Layout, q: Tensor, sketches: Tensor) -> Tensor:
-    """[H, n, pages, page]."""
-    mean, deviation, codes = unpack_two_bit(layout, sketches)
-    keys = (mean + (codes.mT - 1.5) * deviation).flatten(1, 2)
-    return (q @ keys.mT).unflatten(-1, (-1, layout.page))

@@ -12,8 +12,8 @@ from .common import (
     LOG2_E,
     LOWEST,
     WINDOW,
-    digest_address,
     dot_type,
+    header_address,
     load_queries,
     load_window,
     marked_heads,
@@ -191,20 +191,20 @@ def _attend(
             slot = tl.load(slot_of + page, valid, 0)
             in_pool = first_slot + slot.to(tl.int64) * L.page_bytes
             pages = tl.where(slot >= 0, in_pool, page_address(table, head, page, slot < 0, L))
-            digests = pages
+            headers = pages
             if L.header_bytes > 0:
-                digests = digest_address(table, head, page // L.group_pages, valid, L)
+                headers = header_address(table, head, page // L.group_pages, valid, L)
             if L.latent:
                 products = page_products(
-                    queries, q_strides[3], real, pages, within, digests, valid, L, DOT
+                    queries, q_strides[3], real, pages, within, headers, valid, L, DOT
                 )
             else:
-                keys = narrow(decode(pages, within, digests, valid, 0, L, False, BLOCK_W), DOT)
+                keys = narrow(decode(pages, within, headers, valid, 0, L, False, BLOCK_W), DOT)
                 products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
             w, fade, peak, mass = weigh(
                 products, valid[None, :], peak, mass, scale, softcap, CAPPED, boost
             )
-            values = decode(pages, within, digests, valid, 0, L, L.latent == 0, BLOCK_W)
+            values = decode(pages, within, headers, valid, 0, L, L.latent == 0, BLOCK_W)
             sums = tl.dot(w.to(DOT), narrow(values, DOT), sums * fade, input_precision="ieee")
             start += (parts - 1) * TILE
 

@@ -31,14 +31,14 @@ def _locate(pages: tl.tensor, cell: tl.tensor, L: tl.constexpr, VALUES: tl.const
 def decode(
     pages: tl.tensor,
     cell: tl.tensor,
-    digests: tl.tensor,
+    headers: tl.tensor,
     valid: tl.tensor,
     start: int,
     L: tl.constexpr,
     VALUES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """float32 [rows, BLOCK], from channel `start` on. Rows that are not valid are zero."""
+    """float32 [rows, BLOCK], from channel `start` on. Strided that are not valid are zero."""
     CODEC: tl.constexpr = L.value_codec if VALUES else L.key_codec
     ROWS: tl.constexpr = pages.shape[0]
     rows, scales = _locate(pages, cell, L, VALUES)
@@ -68,7 +68,7 @@ def decode(
         factor = tl.reshape(factor, (ROWS, BLOCK))
         x = tl.reshape(codes.to(tl.float32), (ROWS, BLOCK)) * factor
         if not VALUES:
-            header = pointer(digests, tl.float16)[:, None] + channel
+            header = pointer(headers, tl.float16)[:, None] + channel
             if CODEC == Q4:
                 spread = tl.load(header + L.width, inside, 0.0).to(tl.float32)
                 x = x * spread + tl.load(header, inside, 0.0).to(tl.float32)
@@ -151,23 +151,6 @@ def is_swamped(keys: tl.tensor, deviation: tl.tensor, CODEC: tl.constexpr) -> tl
     LIMIT: tl.constexpr = LEVEL_INT8_ABOVE if CODEC == INT8 else LEVEL_FP8_ABOVE
     swamped = tl.max(tl.abs(keys), 1, keep_dims=True) > deviation * LIMIT
     return tl.sum(tl.where(deviation > MIN_DEVIATION, tl.where(swamped, 1, -1), 0)) > 0
-
-
-@triton.jit
-def key_moments(
-    keys: tl.tensor, page: tl.tensor, digest: tl.tensor, start: int, L: tl.constexpr
-) -> tl.tuple:
-    """The moments of a decoded block of keys. A levelled one keeps those in the header."""
-    mean, deviation = moments(keys)
-    if L.key_codec == INT8 or L.key_codec == FP8:
-        levelled = tl.load((page + L.key_scales_at).to(tl.pointer_type(tl.int16)) + start // 64) < 0
-        channel = start + tl.arange(0, 64)[None, :]
-        header, inside = pointer(digest, tl.float16) + channel, channel < L.width
-        if levelled:
-            mean = tl.load(header, inside, 0.0).to(tl.float32)
-            deviation = tl.load(header + L.width, inside, MIN_DEVIATION).to(tl.float32)
-        tl.debug_barrier()  # the sketch writes over the header
-    return mean, deviation
 
 
 @triton.jit

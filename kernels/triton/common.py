@@ -133,7 +133,7 @@ def page_address(
 ) -> tl.tensor:
     """Where a page is in RAM. `table` is its row's."""
     group = tl.load(table + 2 * (page // L.group_pages), mask=valid, other=0)
-    return group + (head * L.group_pages + page % L.group_pages) * L.page_bytes
+    return group + head * L.ram_bytes + page % L.group_pages * L.page_bytes
 
 
 @triton.jit
@@ -141,6 +141,18 @@ def digest_address(
     table: tl.tensor, head: tl.tensor, group: tl.tensor, valid: tl.tensor, L: tl.constexpr
 ) -> tl.tensor:
     return tl.load(table + 2 * group + 1, mask=valid, other=0) + head * L.digest_bytes
+
+
+@triton.jit
+def header_address(
+    table: tl.tensor, head: tl.tensor, group: tl.tensor, valid: tl.tensor, L: tl.constexpr
+) -> tl.tensor:
+    if L.sketch_at > 0:
+        address = digest_address(table, head, group, valid, L)
+    else:
+        pages = tl.load(table + 2 * group, mask=valid, other=0)
+        address = pages + (head + 1) * L.ram_bytes - L.header_bytes
+    return address
 
 
 @triton.jit

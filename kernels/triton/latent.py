@@ -57,14 +57,14 @@ def page_products(
     real: tl.tensor,
     pages: tl.tensor,
     cell: tl.tensor,
-    digests: tl.tensor,
+    headers: tl.tensor,
     valid: tl.tensor,
     L: tl.constexpr,
     DOT: tl.constexpr,
 ) -> tl.tensor:
     products = tl.zeros((queries.shape[0], cell.shape[0]), tl.float32)
     for start in tl.range(0, L.width, SLICE, num_stages=1):
-        keys = narrow(decode(pages, cell, digests, valid, start, L, False, SLICE), DOT)
+        keys = narrow(decode(pages, cell, headers, valid, start, L, False, SLICE), DOT)
         products = add_slice(products, queries, stride, real, keys, start, L)
     return products
 

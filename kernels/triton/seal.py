@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ..buffers import StoreBuffers
 from .codec import Q4, encode, is_swamped, moments
-from .common import GROUP, digest_address, page_address, pointer, tuning
+from .common import GROUP, header_address, page_address, pointer, tuning
 from .launch import entry
 
 
@@ -43,7 +43,7 @@ def seal_group(
             centre, spread = moments(x)
             if L.key_codec == Q4:
                 spread = tl.sqrt_rn(spread).to(tl.float16).to(tl.float32)
-            header = pointer(digest_address(table, head, group, True, L), tl.float16) + channel
+            header = pointer(header_address(table, head, group, True, L), tl.float16) + channel
             tl.store(header, centre.to(tl.float16), inside)
             tl.store(header + L.width, spread.to(tl.float16), inside)
             level = tl.div_rn(x - centre, tl.broadcast_to(spread, x.shape))

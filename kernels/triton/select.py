@@ -1,4 +1,6 @@
-"""The exact choice among each query's candidates, which many programs have found before."""
+"""The exact choice among each query's candidates, whose pages many programs have graded."""
+
+import math
 
 import triton
 import triton.language as tl
@@ -8,7 +10,7 @@ from ..buffers import Selection, StoreBuffers
 from .common import query_cells, read_entry, sealed_groups, tuning
 from .launch import entry
 from .radix import among_lowest, kth_lowest, push
-from .rank import history_bit, most_pages, rank
+from .rank import GRADES, SPAN, candidates, grade, history_bit, most_pages
 from .sample import boost, drawn, emphasis_rate
 
 COVERAGE_UNIT = tl.constexpr(layout.COVERAGE_UNIT)
@@ -17,7 +19,7 @@ BLOCK = tl.constexpr(1024)
 
 
 def select(store: StoreBuffers, selection: Selection) -> None:
-    rank(store, selection, of_groups=False)
+    grade(store, selection)
     rule, ranking, choice, call = (
         selection.rule,
         selection.ranking,
@@ -30,6 +32,7 @@ def select(store: StoreBuffers, selection: Selection) -> None:
         ranking.weights,
         ranking.candidates,
         ranking.ranks,
+        ranking.tallies,
         selection.past.history,
         selection.past.coverage,
         choice.pages,
@@ -41,6 +44,7 @@ def select(store: StoreBuffers, selection: Selection) -> None:
         call.weights,
         call.nearness if rule.nearness else None,
         rule.stickiness,
+        8 * math.ceil(math.log2(rule.stickiness)),
         rule.first_head,
         rule.budget,
         rule.least,
@@ -58,8 +62,9 @@ def select(store: StoreBuffers, selection: Selection) -> None:
 def _select(
     entries: tl.tensor,
     weights: tl.tensor,
-    candidates: tl.tensor,
-    ranks: tl.tensor,
+    lists: tl.tensor,
+    grades: tl.tensor,
+    tallies: tl.tensor,
     history: tl.tensor,
     coverage: tl.tensor,
     chosen: tl.tensor,
@@ -71,6 +76,7 @@ def _select(
     call_weights: tl.tensor,
     nearness: tl.tensor,
     stickiness: float,
+    sticky_grades: int,
     first_head: int,
     budget: int,
     least: int,
@@ -86,7 +92,7 @@ def _select(
     row, counts = read_entry(entries, batch, tokens)
     asked, pool = batch * heads + head, row * heads + head
     history, call_weights = history + pool * room, call_weights + asked * room
-    ranks += asked * tokens * room
+    ranks = grades + asked * tokens * room  # over the first query's, once those have been read
     sealed = sealed_groups(tl.load(counts + tokens)) * L.group_pages
     live = tl.load(counts + tokens) > 0  # an idle entry names a row that another may be using
     covered, queries = (
@@ -97,17 +103,20 @@ def _select(
     while token < tokens:
         cells, query = query_cells(counts, token), asked * tokens + token
         bit, weighed = history_bit(cells), (cells > budget) & (budget > 0)
-        listed, count = candidates + query * room, tl.load(chosen_counts + query)
         own = weights + query * (room + 2)
         pages, previous = sealed_groups(cells) * L.group_pages, history_bit(cells - 1)
-        floor = tl.load(own + room + 1)
+        floor, most = tl.load(own + room + 1), most_pages(budget, cells, L)
+        listed, tally = lists + query * room, tallies + query * (room // SPAN + 1) * GRADES
+        bounds, slack = (floor, least, most), tl.where(token > 0, sticky_grades, 0)
+        count = candidates(grades + query * room, tally, pages, bounds, slack, weighed, listed)
+        tl.debug_barrier()
         rate = emphasis_rate(pages, members, weighed)
         sampling = first_head + head, rate
         above = _rank(listed, count, own, history, previous, stickiness, sampling, floor, ranks)
         tl.debug_barrier()
         cut, ties = tl.full((), TOP_RANK, tl.int32), count
         if weighed:
-            quota = tl.minimum(tl.maximum(above, least), most_pages(budget, cells, L))
+            quota = tl.minimum(tl.maximum(above, least), most)
             cut, ties = kth_lowest(ranks, count, quota, 32, BLOCK)
 
         start, taken, left_out = 0, 0, tl.load(own + room)

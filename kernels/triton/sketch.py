@@ -3,11 +3,14 @@ import triton.language as tl
 
 from .. import layout
 from ..buffers import StoreBuffers
-from .codec import decode, key_moments
-from .common import GROUP, digest_address, page_address, pointer, tuning
+from .codec import decode, moments
+from .common import GROUP, digest_address, header_address, page_address, pointer, rounded, tuning
 from .launch import entry
+from .plan import CONSTANT, PLAN_BITS, coded_logs, gains, make_plan, split_mean, unrotation
 
-NO_SKETCH = tl.constexpr(layout.NO_SKETCH)
+NO_SKETCH, RUN, STEPS = map(tl.constexpr, (layout.NO_SKETCH, layout.RUN, layout.STEPS))
+SCALE_SHIFT, LOWEST_SCALE = tl.constexpr(layout.SCALE_SHIFT), tl.constexpr(layout.LOWEST_SCALE)
+HALF_STEP = tl.constexpr(1 << layout.SCALE_SHIFT - 1)  # between two scales
 
 
 def sketch(store: StoreBuffers, row: int, first: int, count: int) -> None:
@@ -24,40 +27,101 @@ def _sketch(table: tl.tensor, first: int, L: tl.constexpr) -> None:
 
 @triton.jit
 def sketch_group(table: tl.tensor, head: tl.tensor, group: tl.tensor, L: tl.constexpr) -> None:
+    """Three passes, 64 channels at a time: for the plan, for the gaps' lengths, and for codes."""
+    sketch = digest_address(table, head, group, True, L) + L.sketch_at
+    means = pointer(sketch, tl.int16) + tl.arange(0, 64)[None, :]
+    varying, sums = 0, 0
+    for start in range(0, L.width, 64):
+        logs = coded_logs(_keys(table, head, group - group % RUN, start, L), start, L)
+        varying += tl.sum((logs > CONSTANT).to(tl.int32))
+        sums += tl.sum(tl.where(logs > CONSTANT, logs, 0))
+        # They wait where the mean will be.
+        tl.store(means + start, logs.to(tl.int16), start + tl.arange(0, 64)[None, :] < L.width)
+    tl.debug_barrier()
+
+    energy, whole_energy = tl.zeros((GROUP,), tl.float64), tl.zeros((GROUP,), tl.float64)
+    for start in range(0, L.width, 64):
+        keys, inside = _keys(table, head, group, start, L), start + tl.arange(0, 64) < L.width
+        plan = make_plan(tl.load(means + start, inside[None, :], 0).to(tl.int32), varying, sums)
+        bits = moments(keys)[0].to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32)
+        bits = (bits - (bits & PLAN_BITS) + plan).to(tl.int16)
+        tl.debug_barrier()
+        tl.store(means + start, bits, inside[None, :])
+        gaps = _gaps(keys, bits).to(tl.float64)
+        energy += tl.sum(tl.where(plan != 0, gaps * gaps, 0.0), 1)
+        whole_energy += tl.sum(gaps * gaps, 1)
+    tl.debug_barrier()
+
+    step = tl.maximum(tl.sqrt(energy / L.coded).to(tl.float32), 1e-30) * (1 / STEPS)
+    overlap = tl.zeros((GROUP,), tl.float32)
+    for start in range(0, L.width, 64):
+        bits = tl.load(means + start, start + tl.arange(0, 64)[None, :] < L.width, 0)
+        plan, gaps = split_mean(bits)[1], _gaps(_keys(table, head, group, start, L), bits)
+        whole = rounded(
+            tl.div_rn(tl.where(plan != 0, gaps, 0.0), tl.broadcast_to(step[:, None], gaps.shape))
+        )
+        # Small whole numbers times 1 or -1 are exact on tensor cores.
+        spread = tl.dot(whole.to(tl.float16), tl.trans(tl.reshape(unrotation(plan, L), (32, 64))))
+        far = (spread * spread >= STEPS * STEPS * L.rotation).to(tl.int32)
+        overlap += tl.sum(tl.abs(spread) * (far.to(tl.float32) + 0.5), 1)
+        _store_codes(sketch, tl.where(spread >= 0, 2 + far, 1 - far), start // 2, L)
+    stood_for = tl.sqrt(energy * tl.sqrt(energy * whole_energy))
+    scales = stood_for / (tl.maximum(overlap, 1.0).to(tl.float64) * step.to(tl.float64))
+    nearest = (scales.to(tl.float32).to(tl.int32, bitcast=True) + HALF_STEP) >> SCALE_SHIFT
+    nearest = tl.minimum(tl.maximum(nearest - LOWEST_SCALE, 0), 255).to(tl.uint8)
+    tl.store(pointer(sketch + L.sketch_scales_at, tl.uint8) + tl.arange(0, GROUP), nearest)
+
+
+@triton.jit
+def _keys(
+    table: tl.tensor, head: tl.tensor, group: tl.tensor, start: int, L: tl.constexpr
+) -> tl.tensor:
     cell = tl.arange(0, GROUP)
     pages = page_address(table, head, group * L.group_pages + cell // L.page, cell >= 0, L)
-    digest = digest_address(table, head, group, True, L)
-    digests = digest + tl.zeros((GROUP,), tl.int64)
-    halves = pointer(digest + L.sketch_at, tl.float16)
-    for start in range(0, L.width, 64):
-        keys = decode(pages, cell % L.page, digests, cell >= 0, start, L, False, 64)
-        channel = start + tl.arange(0, 64)[None, :]
-        inside = channel < L.width
-        page = page_address(table, head, group * L.group_pages, True, L)
-        mean, deviation = key_moments(keys, page, digest, start, L)
-        tl.store(halves + channel, mean.to(tl.float16), inside)
-        tl.store(halves + L.width + channel, deviation.to(tl.float16), inside)
-        gap = keys - mean
-        codes = (gap >= -deviation).to(tl.int32) + (gap >= 0) + (gap >= deviation)
-        shifts = 2 * tl.arange(0, 4)[:, None, None]
-        packed = tl.sum(tl.reshape(codes, (4, 16, 64)) << shifts, 0).to(tl.uint8)
-        codes_at = pointer(digest + L.sketch_at + 4 * L.width, tl.uint8)
-        lane = tl.arange(0, 16)[:, None]
-        tl.store(codes_at + channel // 4 * GROUP + 4 * lane + channel % 4, packed, inside)
+    headers = header_address(table, head, group, True, L) + tl.zeros((GROUP,), tl.int64)
+    return decode(pages, cell % L.page, headers, cell >= 0, start, L, False, 64)
+
+
+@triton.jit
+def _gaps(keys: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    """From the mean in those bits, divided by their gains."""
+    mean, plan = split_mean(bits)
+    return (keys - mean) * tl.div_rn(tl.full(plan.shape, 1.0, tl.float32), gains(plan))
+
+
+@triton.jit
+def _store_codes(sketch: tl.tensor, codes: tl.tensor, first: int, L: tl.constexpr) -> None:
+    """`codes` is [GROUP, 32], from that coded channel on."""
+    packed = tl.sum(tl.reshape(codes, (4, 16, 32)) << 2 * tl.arange(0, 4)[:, None, None], 0)
+    slot = first + tl.arange(0, 32)[None, :]
+    byte = slot // 4 * GROUP + 4 * tl.arange(0, 16)[:, None] + slot % 4
+    codes_at = pointer(sketch + L.sketch_codes_at, tl.uint8)
+    tl.store(codes_at + byte, packed.to(tl.uint8), slot < L.coded)
+
+
+@triton.jit
+def load_scales(sketches: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """float32 [groups, GROUP], or [GROUP] for one sketch."""
+    first = tl.expand_dims(pointer(sketches + L.sketch_scales_at, tl.uint8), -1)
+    bits = tl.load(first + tl.arange(0, GROUP)).to(tl.int32)
+    return ((bits + LOWEST_SCALE) << SCALE_SHIFT).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def decode_sketch(
     sketch: tl.tensor, L: tl.constexpr, BLOCK_W: tl.constexpr, start: int = 0
 ) -> tl.tensor:
-    """float32 [GROUP, BLOCK_W]: the keys that a two-bit sketch stands for, from channel `start` on,
-    padded with zeros."""
-    channel = tl.arange(0, BLOCK_W)[None, :] + start
-    quad = tl.arange(0, BLOCK_W // 4)[None, :] + start // 4
-    header, cell = pointer(sketch, tl.float16) + channel, tl.arange(0, GROUP)[:, None]
-    mean = tl.load(header, channel < L.width, 0.0).to(tl.float32)
-    deviation = tl.load(header + L.width, channel < L.width, 0.0).to(tl.float32)
-    words = pointer(sketch + 4 * L.width, tl.int32) + quad * 16 + cell % 16
-    fours = tl.load(words, quad < L.width // 4, 0) >> 2 * (cell // 16)
-    codes = (fours[:, :, None] >> 8 * tl.arange(0, 4)[None, None, :]) & 3
-    return mean + (tl.reshape(codes, (GROUP, BLOCK_W)).to(tl.float32) - 1.5) * deviation
+    """float32 [GROUP, BLOCK_W]: the keys that a sketch stands for, from channel `start` on, padded
+    with zeros."""
+    BLOCKS: tl.constexpr = BLOCK_W // 64
+    channel = start + tl.arange(0, BLOCK_W)[None, :]
+    mean, plan = split_mean(tl.load(pointer(sketch, tl.int16) + channel, channel < L.width, 0))
+    quad = start // 8 + 8 * tl.arange(0, BLOCKS)[:, None, None] + tl.arange(0, 8)[None, None, :]
+    cell = tl.arange(0, GROUP)[None, :, None]
+    words = pointer(sketch + L.sketch_codes_at, tl.int32) + quad * 16 + cell % 16
+    fours = tl.load(words, quad < L.coded // 4, 0) >> 2 * (cell // 16)
+    codes = (fours[:, :, :, None] >> 8 * tl.arange(0, 4)[None, None, None, :]) & 3
+    spread = (tl.reshape(codes, (BLOCKS, GROUP, 32)).to(tl.float32) - 1.5).to(tl.float16)
+    gaps = tl.dot(spread, unrotation(tl.reshape(plan, (BLOCKS, 64)), L))
+    gaps = tl.reshape(tl.permute(gaps, (1, 0, 2)), (GROUP, BLOCK_W))
+    return mean + gaps * load_scales(sketch, L)[:, None] * gains(plan)

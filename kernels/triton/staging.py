@@ -17,7 +17,7 @@ from ..buffers import StoreBuffers
 from ..layout import Layout
 from ..tiles import TilePages, Tiles
 from .codec import decode
-from .common import block_width, digest_address, page_address, tuning
+from .common import block_width, header_address, page_address, tuning
 from .launch import entry
 from .softmax import narrow
 
@@ -133,12 +133,12 @@ def _stage(
         place = tl.load(wanted + index // L.page, valid, 0)
         page = number * room + place
         pages = page_address(table, head, page, valid, L)
-        digests = digest_address(table, head, page // L.group_pages, valid, L)
+        headers = header_address(table, head, page // L.group_pages, valid, L)
         for first in tl.static_range(0, WIDTH, BLOCK_W):
             channel = first + tl.arange(0, BLOCK_W)[None, :]
             if not L.latent:  # both are read before either is written
-                values = decode(pages, within, digests, valid, first, L, True, BLOCK_W)
-            keys = decode(pages, within, digests, valid, first, L, False, BLOCK_W)
+                values = decode(pages, within, headers, valid, first, L, True, BLOCK_W)
+            keys = decode(pages, within, headers, valid, first, L, False, BLOCK_W)
             rows = staged + (place * L.page + within)[:, None] * ROW + channel
             inside = valid[:, None] & (channel < L.width)
             tl.store(rows, narrow(keys, staged.dtype.element_ty), inside)

@@ -15,9 +15,3 @@ def decoded_cells(streams: Collection[KVStream], steps: int) -> float | None:
         paged = stream.stats().lookups * stream._options.page / stream._kv_heads
         means.append((window + paged) / steps)
     return sum(means) / len(means) if means else None
-
-
-def prefilled_cells(streams: Collection[KVStream]) -> float | None:
-    """The same for the queries of every prefill call so far."""
-    means = [mean for stream in streams if (mean := stream._prefill_cells) is not None]
-    return sum(means) / len(means) if means else None

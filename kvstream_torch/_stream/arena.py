@@ -39,7 +39,9 @@ _arenas: "weakref.WeakValueDictionary[object, Arena]" = weakref.WeakValueDiction
 
 @dataclass(eq=False)
 class Chunk:
-    pages: Tensor  # uint8 [groups, H, group_pages, page_bytes]
+    ram: Tensor  # uint8 [groups, H, ram_bytes]
+    pages: Tensor  # uint8 [groups, H, group_pages, page_bytes]: a view of that
+    headers: Tensor  # uint8 [groups, H, header_bytes]: a view of that, or of the digests
     digests: Tensor  # uint8 [groups, H, digest_bytes]
     addresses: Tensor  # int64 [groups, 2]
     places: list["_Place | None"]
@@ -55,6 +57,10 @@ class Group:
     @property
     def pages(self) -> Tensor:
         return self.chunk.pages[self.index]
+
+    @property
+    def header(self) -> Tensor:
+        return self.chunk.headers[self.index]
 
     @property
     def digest(self) -> Tensor:
@@ -84,7 +90,7 @@ def needs_pinning(device: torch.device) -> bool:
 class Arena:
     def __init__(self, layout: Layout, heads: int, device: torch.device) -> None:
         self.layout, self.heads, self.device = layout, heads, device
-        self.host_bytes = heads * layout.group_pages * layout.page_bytes  # of one group
+        self.host_bytes = heads * layout.ram_bytes  # of one group
         self.device_bytes = heads * layout.digest_bytes + _ADDRESS_BYTES
         self.ram_bytes = self.host_bytes + (self.device_bytes if device.type == "cpu" else 0)
         self._pins = needs_pinning(device)
@@ -167,14 +173,15 @@ class Arena:
             mapping = mapped(min(missing, _CHUNK_GROUPS) * self.host_bytes)
             memory = torch.frombuffer(mapping, dtype=torch.uint8)
         layout, count = self.layout, len(memory) // self.host_bytes
-        pages = memory[: count * self.host_bytes].view(count, self.heads, layout.group_pages, -1)
+        ram = memory[: count * self.host_bytes].view(count, self.heads, -1)
         shape = (count, self.heads, layout.digest_bytes)
         if self.device.type == "cpu" and layout.digest_bytes:
             digests = torch.frombuffer(mapped(prod(shape)), dtype=torch.uint8).view(shape)
         else:
             digests = torch.empty(shape, dtype=torch.uint8, device=self.device)
         addresses = digests.new_empty(count, 2, dtype=torch.int64)
-        chunk = Chunk(pages, digests, addresses, [None] * count, mapping, self)
+        pages, headers = pages_and_headers(layout, ram, digests)
+        chunk = Chunk(ram, pages, headers, digests, addresses, [None] * count, mapping, self)
         if mapping is None:  # torch cannot know that kernels use this RAM, and would lend it out
             weakref.finalize(chunk, self._idle.append, memory).atexit = False
         else:
@@ -182,13 +189,20 @@ class Arena:
             if self.device.type != "cpu":
                 locate = load_kernels("reference").locate  # the addresses only tell groups apart
         bases = addresses.new_empty(2)
-        locate(pages, bases[:1])
+        locate(ram, bases[:1])
         locate(digests, bases[1:])
         steps = torch.arange(count, device=self.device)
         offsets = [steps * self.host_bytes, steps * self.heads * layout.digest_bytes]
         torch.add(bases, torch.stack(offsets, 1), out=addresses)
         self._chunks.add(chunk)
         return chunk
+
+
+def pages_and_headers(layout: Layout, ram: Tensor, digests: Tensor) -> tuple[Tensor, Tensor]:
+    """Views of some groups' bytes, as a Chunk has them."""
+    end = layout.group_pages * layout.page_bytes
+    headers = digests[..., : layout.sketch_at] if layout.sketch_at else ram[..., end:]
+    return ram[..., :end].unflatten(-1, (layout.group_pages, -1)), headers
 
 
 def check_groups(groups: Iterable[Group]) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._base.options import Options
 from .._base.tensors import tensor_bytes
 from ..kernels.buffers import Call, Choice, Estimate, Misses, Past, Ranking, Selection, Step
-from ..kernels.rule import GRADES, SPAN, listed_groups, room_for_pages
+from ..kernels.rule import GRADES, SPAN, room_for_pages
 from .store import Store
 
 _SPLIT_CELLS = 128
@@ -48,7 +48,6 @@ def allocate(
         visible = torch.empty(shape, dtype=torch.uint8, device=store.device)
     rule = options.rule(store.layout)._replace(first_head=store.first_head)
     groups = pages // store.layout.group_pages
-    listed = listed_groups(rule.shortlist, groups)
     scores, group_scores = (
         per_pool(tokens, members, count + 1 if budget else 1, dtype=torch.float32)
         for count in (pages, groups)
@@ -60,7 +59,7 @@ def allocate(
         rule,
         step,
         past,
-        Estimate(scores, group_scores, per_pool(tokens, listed if listed < groups else 0)),
+        Estimate(scores, group_scores),
         Ranking(
             per_pool(tokens, pages + 2, dtype=torch.float32),
             per_pool(tokens, pages),

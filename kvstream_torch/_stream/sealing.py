@@ -48,11 +48,10 @@ def sealed_prefix(layer: Layer, row: int, cells: int, wanted: int) -> tuple[Grou
             kv[:, :, held:] = kv[:, :, repeated]
         shape = 1, store.heads
         scratch = Store(store.layout, store.tuned, shape, window.dtype, store.device)
-        scratch.widen(count * GROUP)
-        scratch.provide({0: FIRST + (count + 1) * GROUP})
-        scratch.kernels.seal(scratch, 0, 0, kv)
-        scratch.kernels.sketch(scratch, 0, 0, count)
-    return shared + scratch.groups[0]
+        first = scratch.continue_after(shared, count)
+        scratch.kernels.seal(scratch, 0, first, kv)
+        scratch.kernels.sketch(scratch, 0, first, count)
+    return shared + scratch.groups[0][first:]
 
 
 def resumed(layer: Layer, first: Tensor, groups: Sequence[Group], cells: int) -> Snapshot:

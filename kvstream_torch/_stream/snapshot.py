@@ -10,7 +10,7 @@ from .._base.options import Options
 from .._base.ram import counted
 from .._base.tensors import fetched, synchronize, working_on
 from .._saving.layers import Piece, SequenceData
-from ..kernels.layout import GROUP, Layout, sealed_groups
+from ..kernels.layout import Layout, sealed_groups
 from .arena import Group, runs, shared_prefix
 from .backends import kernels_for
 from .selector import bits_between
@@ -78,10 +78,7 @@ class Snapshot:
         """Views of these groups' pages [n, H, group_pages, page_bytes] and of the headers that
         decode them [n, H, header_bytes]. This waits for the device."""
         synchronize(self.device)
-        return [
-            (chunk.pages[span], chunk.digests[span, :, : self.layout.header_bytes])
-            for chunk, span in runs(self.groups[start:stop])
-        ]
+        return [(c.pages[span], c.headers[span]) for c, span in runs(self.groups[start:stop])]
 
     def exported(self, start: int = 0) -> SequenceData:
         """Views of all that it holds, but for the groups before `start`. This waits too."""
@@ -93,7 +90,7 @@ class Snapshot:
         Its pages are views, which hold their contents only while the snapshot lives."""
         data = self.exported(start)
         pieces = list(data.pieces)
-        if pieces and self.device.type != "cpu":
+        if pieces and not pieces[0][1].is_cpu:
             headers = torch.cat([headers for _, headers in pieces]).cpu()
             pages = [pages for pages, _ in pieces]
             pieces = list(zip(pages, headers.split([len(each) for each in pages]), strict=True))
@@ -157,10 +154,9 @@ class Import:
         with working_on(device):
             kernels = kernels_for(options, layout, device)
             store = Store(layout, kernels, (1, heads), data.window.dtype, device)
-            store.widen(self._count * GROUP)
-            store.provide({0: data.cells - len(shared) * GROUP})
+            self._first = store.continue_after(shared, self._count)
             synchronize(device)  # a kernel may still be reading these groups' earlier contents
-        self._store, self._groups = store, store.groups[0][: self._count]
+        self._store, self._groups = store, store.groups[0][self._first :]
         shape = self._count, heads, layout.header_bytes
         self._headers = torch.empty(shape, dtype=torch.uint8, device="cpu")
 
@@ -187,15 +183,15 @@ class Import:
         )
 
     def snapshot(self) -> Snapshot:
-        """Sends the headers to the device, and rebuilds the sketch."""
+        """Puts the headers in place, and rebuilds the sketch."""
         data, store, first = self._data, self._store, 0
         with working_on(self._device):
-            headers = self._headers.to(self._device)
+            headers = self._headers.to(self._device) if data.layout.sketch_at else self._headers
             for chunk, span in runs(self._groups):
                 part = slice(first, first := first + span.stop - span.start)
-                chunk.digests[span, :, : data.layout.header_bytes] = headers[part]
+                chunk.headers[span] = headers[part]
             if self._count:
-                store.kernels.sketch(store, 0, 0, self._count)
+                store.kernels.sketch(store, 0, self._first, self._count)
             groups = (*self._shared, *self._groups)
             addresses = addresses_of(groups) if groups else store.table[0]
         state = groups, addresses, data.window, data.history, data.forecast

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._base.tensors import widened
 from ..kernels.backend import Kernels, load_kernels
 from ..kernels.buffers import StoreBuffers
-from ..kernels.layout import FIRST, GROUP, RING, WINDOW, Layout, first_recent, sealed_groups
+from ..kernels.layout import FIRST, GROUP, RING, RUN, WINDOW, Layout, first_recent, sealed_groups
 from .arena import Group, arena_for, check_groups, runs, shared_prefix
 from .commit import Change, assignment, commit, require
 from .window import BATCH_GROUPS, read_raw, read_sealed, rewind, write_raw
@@ -92,6 +92,16 @@ class Store(StoreBuffers):
 
     def provide(self, wanted: Mapping[int, int]) -> None:
         commit([self.addition(wanted)])
+
+    def continue_after(self, earlier: Sequence[Group], count: int) -> int:
+        """Gives a new store's row 0 those of the earlier groups that plan the next ones' sketch,
+        and then `count` spare ones. Returns where these begin."""
+        planning = tuple(earlier[len(earlier) - len(earlier) % RUN :])
+        self.widen((len(planning) + count) * GROUP)
+        if planning:
+            self.groups[0], self.table[0, : len(planning)] = planning, addresses_of(planning)
+        self.provide({0: FIRST + (len(planning) + count + 1) * GROUP})
+        return len(planning)
 
     def follow_arena(self) -> None:
         """A GPU's own kernels can read only pinned RAM."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..kernels.layout import FIRST, GROUP, RING, WINDOW, first_recent, round_up, window_row
 from ..kernels.reference.codec import cast, decode_pages
-from .arena import Group, runs
+from .arena import Group, pages_and_headers, runs
 
 BATCH_GROUPS = 64  # groups sealed or decoded at once, which bounds temporary memory
 
@@ -42,8 +42,9 @@ def read_sealed(groups: Sequence[Group], start: int, out: Tensor) -> None:
     for at in range(0, len(groups), BATCH_GROUPS):
         batch, arena = list(runs(groups[at : at + BATCH_GROUPS])), groups[at].chunk.arena
         layout = arena.layout
-        pages = torch.cat([c.pages[s].to(out.device, non_blocking=arena.pinned) for c, s in batch])
-        headers = torch.cat([chunk.digests[s, :, : layout.header_bytes] for chunk, s in batch])
+        ram = torch.cat([c.ram[s].to(out.device, non_blocking=arena.pinned) for c, s in batch])
+        digests = torch.cat([chunk.digests[s, :, : layout.sketch_at] for chunk, s in batch])
+        pages, headers = pages_and_headers(layout, ram, digests)
         headers = headers.flatten(0, 1).repeat_interleave(layout.group_pages, 0)
         kv = decode_pages(layout, pages.flatten(0, 2), headers, peek=not arena.pinned)
         kv = kv.view(2, len(pages), heads, GROUP, -1).permute(2, 0, 1, 3, 4).flatten(2, 3)

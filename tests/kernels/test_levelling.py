@@ -42,6 +42,7 @@ def test_backends_level_the_same_blocks_alike(backend, format):
         ours, theirs = (store.groups[0][index] for store in stores)
         assert is_levelled(layout, ours.pages)[0].tolist() == [blocks] * layout.group_pages
         assert torch.equal(ours.pages, theirs.pages)
+        assert torch.equal(ours.header, theirs.header)
         assert torch.equal(ours.digest.cpu(), theirs.digest)
     assert relative_error(*outputs) < 1e-5
     limit = {"int8": 0.015, "fp8": 0.05, "k8v4": 0.15}[format]
@@ -71,6 +72,7 @@ def test_levelled_keys_survive_saving_rollback_and_prefill(options, tmp_path):
     assert relative_error(out, dense_attention(q[:, :, 300:], k, v)) < 0.02
 
 
-def test_the_header_takes_no_room_beside_the_default_sketch():
-    sizes = {make_layout(128, format, 16, "sketch").digest_bytes for format in ("int8", "fp16")}
-    assert len(sizes) == 1
+@pytest.mark.parametrize("dim", [64, 96, 128, 256])
+@pytest.mark.parametrize("format", ["int8", "fp8", "k8v4", "fp16"])
+def test_the_header_takes_no_room_on_the_device_beside_a_sketch_of_under_1_4_bits(format, dim):
+    assert 8 * make_layout(dim, format, 16, "sketch").digest_bytes < 1.4 * GROUP * dim

@@ -76,9 +76,11 @@ def tiles_of(pages, page=16, raw=None, backend="cpu"):
 def test_rough_weights_of_tiles_that_share_a_scan(backend, dim, samples, softcap, listed):
     _, k, _ = qkv = random_qkv(400, heads=2, dim=dim, backend=backend)
     k.mul_(torch.rand_like(k[:, :, :1]) * 2).add_(torch.randn_like(k[:, :, :1]))
+    k[:, :, 150:200, 3] *= 40  # an uneven group
     store = filled(qkv, 400, backend=backend, budget=256)._layer.store
     tiles = tiles_of([12, 12, 16] if not listed else [8, 16, 16], raw=k, backend=backend)
     q = 2 * dim**-0.5 * torch.randn(2, 3, samples, dim).to(k)
+    q[..., 3] /= 40
     q[0, 1, 3] = torch.nan
     given = Samples(q, torch.randn(2, 3, samples).to(k), softcap)
     listed = listed and torch.tensor([listed] * 2, dtype=torch.int32, device=k.device)

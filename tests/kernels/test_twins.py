@@ -39,6 +39,9 @@ def test_each_kernel_of_a_step(backend, format):
     dtype, dim, members, options = CASES[format]
     heads = 1 if backend == "triton" and device_of(backend).type == "cpu" else 3
     qkv = random_qkv(LENGTH, heads=heads, members=members, dim=dim, dtype=dtype)
+    for channel, gain in ((3, 20), (8, 200)):  # so that the sketch's plan has both gains
+        qkv[1][..., channel] *= gain
+        qkv[0][..., channel] /= gain
     indices = torch.randint(-1, LENGTH, (1, heads, DRAFT, 20)) if format == "k8v4" else None
     sinks = torch.randn(heads * members) if format == "int8" else None
     sides = []
@@ -85,7 +88,7 @@ def check_append_seal_and_sketch(ours, theirs):
     for index in range(sealed_groups(LENGTH)):
         a, b = ours.groups[0][index], theirs.groups[0][index]
         assert torch.equal(a.pages[..., :used], b.pages[..., :used])
-        assert torch.equal(a.digest.cpu(), b.digest)
+        assert torch.equal(a.header.cpu(), b.header) and torch.equal(a.digest.cpu(), b.digest)
 
 
 def check_scan_mark_and_select(ours, theirs):
@@ -149,11 +152,13 @@ def check_fetch_and_attend(sides, tolerance):
     ("groups", "dim", "members", "page", "softcap"),
     [(140, 80, 5, 4, 0.0), (21, 64, 2, 16, 9.0)],
 )
-def test_both_passes_of_a_long_scan_and_the_threshold(backend, groups, dim, members, page, softcap):
+def test_a_long_scan_and_the_threshold(backend, groups, dim, members, page, softcap):
     """The first case has more pages than one program ranks. The draft's third query seals."""
     length, draft = 81 + 64 * groups, 4
     q, k, v = random_qkv(length, heads=1, members=members, dim=dim)
     k *= torch.rand(1, 1, groups + 2, 1).repeat_interleave(64, 2).roll(16, 2)[:, :, :length] + 1
+    k[:, :, 300:400, 5] *= 20  # some groups are uneven
+    q[..., 5] /= 20
     q = q[:, :, -1:] + 0.3 * q[:, :, -draft:]
     threshold = 0.128 if groups > 100 else 0.2  # between the minimum and the budget
     options = {"budget": 512, "threshold": threshold, "page": page, "evict": "forecast"}
@@ -165,9 +170,7 @@ def test_both_passes_of_a_long_scan_and_the_threshold(backend, groups, dim, memb
             stream.reserve(length)
             entries = torch.tensor([[0, *range(length - draft, length + 1)]], device=device)
             selection = stream._layer.selector.buffers(Step(entries.int()), members)
-            selection.rule = selection.rule._replace(shortlist=5, first_head=3)
-            listed = selection.choice.counts.new_zeros(1, 1, draft, max(groups // 4, 5))
-            selection.estimate.shortlist = listed
+            selection.rule = selection.rule._replace(first_head=3)
             selection.past.history[..., ::7] = 1 << (length - draft) % 64
             query = Query(q.to(device), dim**-0.5, softcap, None)
             load_kernels(name).scan(stream._layer.store, query, selection)
@@ -175,11 +178,9 @@ def test_both_passes_of_a_long_scan_and_the_threshold(backend, groups, dim, memb
     (our_store, a), (their_store, b) = sides
     pages = 64 // page
     for token, sealed in enumerate(map(sealed_groups, range(length - draft + 1, length + 1))):
-        count = max(sealed // 4, 5)
-        ours, theirs = (set(x.estimate.shortlist[0, 0, token, :count].tolist()) for x in (a, b))
-        assert len(ours) == count and len(ours - theirs) <= 1 + count // 20
-        agreed = [at for at in range(sealed * pages) if at // pages not in ours ^ theirs]
-        scores = (x.estimate.scores.cpu()[0, 0, token][:, [*agreed, -1]] for x in (a, b))
+        scores = (
+            x.estimate.scores.cpu()[0, 0, token][:, [*range(sealed * pages), -1]] for x in (a, b)
+        )
         torch.testing.assert_close(*scores, atol=0.06, rtol=1e-3)
     with torch.inference_mode():
         if members > 2:  # one head in doubt, and one with a NaN

@@ -5,10 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.gpu_counts import count_chunk, counting
 from kvstream_torch import KVStream, dump_kv_select, read_trace
-from kvstream_torch._base.options import Options
-from kvstream_torch._measure.bench.attention import RandomLayer
 from kvstream_torch._stream.prefill import fused, tiling
 from kvstream_torch.kernels.layout import FORMATS
 from tests.helpers import (
@@ -17,7 +14,6 @@ from tests.helpers import (
     decode,
     dense_attention,
     filled,
-    needs_interpreter,
     part,
     random_qkv,
     relative_error,
@@ -91,19 +87,6 @@ def test_a_shortlist_of_groups_keeps_the_cells_that_matter(backend):
     out = decode(stream, qkv, 256)
     assert listed == [False, True, False, False]  # a tile, one in the ending, and the last query
     assert relative_error(out, dense_attention(q[:, :, 20_000:], k, v)) < 0.02
-
-
-@needs_interpreter
-def test_a_chunk_never_waits_for_the_device_and_its_launches_do_not_follow_its_tiles():
-    layer = RandomLayer(2, 2, 32, torch.float16, torch.device("cpu"))
-    options = Options(budget=256, backend="triton")
-    short, long = (count_chunk(layer, options, 20_000, tokens) for tokens in (256, 1024))
-    assert short.waits == long.waits == 0
-    assert 0 < short.kernels == long.kernels and long.operations < 1.1 * short.operations
-    with counting() as counts:
-        ones = torch.ones(3)
-        ones[ones > 0].sum().item()
-    assert counts.waits == 2
 
 
 def test_the_threshold_spares_the_heads_that_need_little():

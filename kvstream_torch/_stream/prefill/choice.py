@@ -12,7 +12,7 @@ from ...kernels.buffers import Query
 from ...kernels.layout import FIRST
 from ...kernels.tiles import NO_PAGE, SAMPLE_EVERY, Quota, TilePages, Tiles
 from ..store import Store
-from .weights import page_weights
+from .weights import page_weights, shortest_list
 
 # The least and the most budgets that a tile takes, and the part of the threshold that its pages
 # need. The heads that fetch facts seem to need few pages, but the sketch errs most for them, so the
@@ -28,8 +28,7 @@ def choose_pages(
     rule, page, parts = options.rule(store.layout), store.layout.page, []
     for ending, some in _runs(tiles, ending_from):
         least, most, part = _ENDING if ending else _BODY
-        # A tile may take twice a query's pages, so its shortlist is twice as long.
-        shortlist = 0 if ending else 2 * rule.shortlist
+        shortlist = 0 if ending else shortest_list(store.layout, rule.budget)
         weights = page_weights(store, query, some, shortlist)
         fewest = max(int(least * rule.budget) // page, 1)
         limits = fewest, most * rule.budget // page, part * rule.threshold

@@ -7,11 +7,18 @@ from torch import Tensor
 from torch.nn.functional import max_pool1d, pad
 
 from ...kernels.buffers import Query
-from ...kernels.layout import FIRST, LOG2_E, round_up
+from ...kernels.layout import FIRST, GROUP, LOG2_E, Layout, round_up
 from ...kernels.reference.cells import capped
-from ...kernels.rule import listed_groups
 from ...kernels.tiles import BAND, NEIGHBOUR_SHARE, PANEL, SAMPLE_EVERY, TILE, Samples, Tiles
 from ..store import Store
+
+_LISTED_SHARE = 4  # one group in so many is on a tile's shortlist
+_LISTED_BUDGETS, _LEAST_LISTED = 4, 128  # and at least twice what it may take, or so many groups
+
+
+def shortest_list(layout: Layout, budget: int) -> int:
+    """In groups. A latent gets none, since the first pass has too few samples for its heads."""
+    return 0 if layout.latent else max(_LISTED_BUDGETS * budget // GROUP, _LEAST_LISTED)
 
 
 def page_weights(store: Store, query: Query, tiles: Tiles, shortlist: int) -> Tensor:
@@ -28,13 +35,13 @@ def page_weights(store: Store, query: Query, tiles: Tiles, shortlist: int) -> Te
         return weigh(store, tiles, alone, None)
     count = round_up(members * TILE // SAMPLE_EVERY, PANEL)
     samples, groups = _samples(store, query, tiles, count), tiles.pages // group_pages
-    if (wanted := listed_groups(shortlist, groups)) == groups:
+    if not 0 < 2 * shortlist < groups:  # a first pass that spared under half would not pay
         return weigh(store, tiles, samples, None)
     weights = weigh(store, tiles, _samples(store, query, tiles, count * BAND // PANEL), None)
     grouped = weights.unflatten(2, (groups, group_pages))
     masses = grouped.sum(3)
     ranks = torch.maximum(masses, NEIGHBOUR_SHARE * max_pool1d(masses, 3, 1, 1))
-    listed = ranks.topk(wanted, sorted=False).indices.sort().values
+    listed = ranks.topk(max(groups // _LISTED_SHARE, shortlist), sorted=False).indices.sort().values
     unlisted = masses.scatter_(2, listed, 0).sum(2, keepdim=True)
     better = weigh(store, tiles, samples, listed.int()).mul_((1 - unlisted).clamp_(min=0))
     places = listed[..., None].expand(-1, -1, -1, group_pages)
