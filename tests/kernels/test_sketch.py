@@ -79,7 +79,8 @@ def test_a_scan_follows_each_groups_own_plan(backend):
     other[:, :, :144, 32:] *= 2
     q[..., :32] = 0  # so that under the first groups' plan it sees nothing
     ours, theirs = (filled((q, x, v), 464, budget=256, backend=backend) for x in (k, other))
-    ours._layer.store.groups[0][4].digest.copy_(theirs._layer.store.groups[0][4].digest)
+    with torch.inference_mode():
+        ours._layer.store.groups[0][4].digest.copy_(theirs._layer.store.groups[0][4].digest)
     ours.register_select_hook((calls := []).append)
     decode(ours, qkv)
     assert (300 - FIRST) // 16 in calls[0].pages and ours.stats().coverage > 0.9

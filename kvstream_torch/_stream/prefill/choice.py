@@ -16,8 +16,9 @@ from .weights import page_weights, shortest_list
 
 # The least and the most budgets that a tile takes, and the part of the threshold that its pages
 # need. The heads that fetch facts seem to need few pages, but the sketch errs most for them, so the
-# question at a prompt's end gets a whole budget.
-_BODY, _ENDING = (1 / 8, 2, 1), (1, 4, 1 / 4)
+# question at a prompt's end gets a whole budget. A few heads, whose queries each look elsewhere,
+# lose most of all under a limit of two budgets.
+_BODY, _ENDING = (1 / 8, 4, 1), (1, 4, 1 / 4)
 _MOST_WEIGHTS = 2**22  # held at once: one for each KV head, tile and page
 
 
