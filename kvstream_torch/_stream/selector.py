@@ -15,6 +15,10 @@ from .store import Store
 
 
 class Selector:
+    _singles: dict[tuple[int, int, int], Selection]  # by entries, members and marked
+    _held: tuple[Selection, ...]  # what those are views of
+    _allocated: tuple[Selection, ...]  # the same, where this layer was the first
+
     def __init__(self, store: Store, options: Options, scratch: Scratch | None = None) -> None:
         self.store, self.options = store, options
         self.scratch = Scratch() if scratch is None else scratch
@@ -84,9 +88,7 @@ class Selector:
         return Past(self.histories[0], self.coverage)
 
     def _drop_scratch(self) -> None:
-        self._singles: dict[tuple[int, int, int], Selection] = {}  # by entries, members and marked
-        self._held: tuple[Selection, ...] = ()  # what those are views of
-        self._allocated: tuple[Selection, ...] = ()  # the same, where this layer was the first
+        self._singles, self._held, self._allocated = {}, (), ()
 
     def forget(self, row: int, fewer: int, more: int) -> None:
         """Clears what was chosen for a row's cells between two counts."""

@@ -11,8 +11,8 @@ from ..kernels.layout import MAX_QUERIES, Layout
 from .backends import choose_backend
 from .stream import KVStream
 
-# Past all three of these, a longer context runs no kernel that a shorter one does not: both scans
-# have gained their first pass, and a dense prefill no longer expands the past for PyTorch.
+# Past all three of these, a longer context runs no kernel that a shorter one does not: a prompt's
+# scan has gained its first pass, and a dense prefill no longer expands the past for PyTorch.
 _LONG_BUDGETS, _LONG_TOKENS, _LONG_BYTES = 9, 2**15, 2**27
 # Tokens, whether a mask comes with them, and whether much of the prompt follows: an early chunk,
 # the last chunk, a draft and two decode steps.

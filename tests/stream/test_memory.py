@@ -52,7 +52,8 @@ def test_one_layer_of_llama_8b_at_128k(backend):
         stream.append(k, v)
     stream(*part((q, k, v), 0, 1))
     stats, values = stream.stats(), 2 * 8 * 128 * tokens
-    assert stats.device_bytes <= 2 * values / 8
+    beside_pool = stats.device_bytes - stream._layer.pool.data.nbytes
+    assert 8 * beside_pool < 2 * values / 2  # bits for a key's element, with tables and scratch
     assert values <= stats.host_bytes <= 1.1 * values * (1 + 2 / 64)
 
 

@@ -62,14 +62,14 @@ def test_the_last_query_selects_for_itself(backend):
 def test_a_prompts_ending_takes_more_pages_however_it_is_chunked():
     qkv, cells = random_qkv(7168, heads=1), []
     for chunk in (1024, 2048):
-        stream = filled(qkv, 1024, budget=256, threshold=0)
+        stream = filled(qkv, 1024, budget=256, threshold=0.9)
         stream._prompt_length = 7168
         decode(stream, part(qkv, 0, 3072), chunk)
         body = stream._prefill_cells
         decode(stream, qkv, chunk)
         cells.append((body, (3 * stream._prefill_cells - body) / 2))
     assert cells[0] == pytest.approx(cells[1], abs=1)
-    assert cells[0][0] < 3 * 256 and cells[0][1] == pytest.approx(cells[0][0] + 2 * 256, abs=1)
+    assert cells[0][0] < 256 and cells[0][1] == pytest.approx(cells[0][0] + 256 * 7 / 8, abs=1)
 
 
 @pytest.mark.parametrize("backend", FAST_BACKENDS)
