@@ -94,7 +94,7 @@ def fetch_own(
             start += MISSED
         while lanes != 0:
             lowest = lanes & -lanes
-            number = done + (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+            number = done + (tl.cast(lowest, tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
             _copy_page(tl.load(chosen + first + number // RUN * stride + number % RUN), places, L)
             lanes -= lowest
         done += OWN

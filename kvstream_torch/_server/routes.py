@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import lru_cache
+from typing import cast
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -171,7 +172,7 @@ class _Routes:
         """The request in its protocol's form, and the inner one that it comes to."""
         announced = int(connection.headers.get("content-length", 0))
         body = await read_body(connection.stream(), announced, self.orders.context)
-        outer = await asyncio.to_thread(kind.parse, body)
+        outer = cast(_Outer, await asyncio.to_thread(kind.parse, body))
         self._check_name(outer.model or self.names[0])
         if isinstance(outer, protocol.Request):
             return outer, outer

@@ -50,6 +50,10 @@ logger = init_logger("vllm.kvstream")  # vLLM prints only the loggers under its 
 
 
 class VllmWorker(Worker):
+    model_runner: Any
+    layers: StreamedLayers  # these two once the weights have loaded
+    _sizing: Sizing
+
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         self.settings = Settings.parse(vllm_config.additional_config.get(KEY, {}))
         check_config(vllm_config)
@@ -169,7 +173,7 @@ class VllmWorker(Worker):
         self._dump.close()
         self.passes = None
         for name in ("layers", "_sizing"):  # absent if the model never loaded
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         super().shutdown()
 
     def kvstream_stats(self) -> dict[str, Any]:

@@ -27,7 +27,6 @@ def test_our_flags_become_vllms_and_the_users_own_come_last():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--ram 1g", "--ram needs --engine vllm"),
         ("-- -tp 2", "only with --engine vllm"),
         ("--engine vllm gpt2", "name the model with --model"),
         ("--engine vllm --reuse-dir kept", "--reuse-dir is for --engine transformers"),

@@ -8,11 +8,10 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from kvstream_torch import KVStream, StreamingCache, dump_kv_select, enable, evaluate, plan
-from kvstream_torch._run.runner import Runner
 from kvstream_torch._stream.prefill import expanded
 from tests.helpers import SPARSE, relative_error, same_bits
 from tests.hf.models import EXACT, both, build, generated_logits, logits, prompt, stock, tiny
-from tests.run.running import Scripted, ids, run
+from tests.run.running import Scripted, engine_for, ids, run
 
 FAMILY, CLOSE = "deepseek_v3", 0.004
 
@@ -95,12 +94,12 @@ def test_a_step_compiles_as_one_graph():
 
 
 @pytest.mark.parametrize("family", [FAMILY, "glm_moe_dsa"])
-def test_the_runner_serves_and_reuses(family):
-    runner = Runner.open(tiny(family), rows=3, chunk=64, **EXACT)
-    assert runner.shares_passes == (family == FAMILY)
+def test_the_engine_serves_and_reuses(family):
+    engine = engine_for(tiny(family), **EXACT)
+    assert bool(engine.why_turns) == (family != FAMILY)
     document = ids(200)
     questions = [Scripted([*document, first, *ids(9)]) for first in range(2, 5)]
-    run(runner, *questions)
+    run(engine, *questions)
     assert all(question.reused >= 128 for question in questions[1:])
     for question in questions:
         question.check(tiny(family))

@@ -42,7 +42,7 @@ def bench(parser: Any) -> None:
     parser.add_argument(
         "--caches",
         help="from kvstream, static, dynamic, quantized and offloaded; also kvstream:POLICY, "
-        "kvstream:OPTION=VALUE, kvstream+compiled and static+compiled (default: ours and the "
+        "kvstream:OPTION=VALUE and static+compiled (default: ours and the "
         "peers that the device can run)",
     )
     add_size(parser, "--tokens", 16, "decode steps timed for each cache")

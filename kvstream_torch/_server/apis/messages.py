@@ -138,7 +138,7 @@ class MessagesRequest(CommonFields):
             _IDLE,
             max_tokens=self.max_tokens,
             stop=self.stop_sequences,
-            user=user_of(self.metadata and self.metadata.user_id) or self.user,
+            user=user_of(self.metadata.user_id if self.metadata else None) or self.user,
             tool_choice=choice and _tool_choice(choice),
             parallel_tool_calls=not (choice and choice.disable_parallel_tool_use),
             response_format=_response_format(config.format or self.output_format),

@@ -163,7 +163,7 @@ class ResponsesRequest(CommonFields):
             max_tokens=self.max_output_tokens,
             tool_choice=_tool_choice(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
-            response_format=_response_format(self.text and self.text.format),
+            response_format=_response_format(self.text.format if self.text else None),
             reasoning_effort=self.reasoning and self.reasoning.effort,
             chat_template_kwargs=self.chat_template_kwargs,
         )
