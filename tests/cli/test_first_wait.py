@@ -15,6 +15,7 @@ from kvstream_torch import KVStream
 from kvstream_torch._base.options import Options
 from kvstream_torch._cli import compiling, serve
 from kvstream_torch._cli.models import Checkpoint
+from kvstream_torch._run.sampling import Sampler
 from kvstream_torch._stream.backends import choose_backend
 from kvstream_torch._stream.warm_up import AttentionShape, warm_up
 from kvstream_torch.kernels import notice
@@ -125,8 +126,13 @@ def late_binaries(binaries, monkeypatch):
         binaries.clear()
 
     monkeypatch.setattr(Checkpoint, "warm_up", warm_up_and_forget)
-    letter = torch.tensor([65])  # no kernel runs, so the logits are whatever was in memory
-    monkeypatch.setattr("kvstream_torch._run.sampling.Sampler.choose", lambda *_: letter)
+    choose = Sampler.choose
+
+    def choose_a_letter(sampler, scores, draft=()):
+        """No kernel runs, so the logits are whatever was in memory."""
+        return choose(sampler, torch.zeros_like(scores).index_fill(-1, torch.tensor(65), 99), draft)
+
+    monkeypatch.setattr(Sampler, "choose", choose_a_letter)
     return binaries
 
 
