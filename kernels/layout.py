@@ -58,8 +58,8 @@ RUN = 16  # groups that are planned by the first of them, so that a scan seldom 
 FLIPS = 0x28AED2A6  # a bit for each coded channel of a block: whether its sign flips first
 STEPS = 32  # to a gap's root mean square; it is rounded to these before it is rotated
 # A cell's scale would make the coded part exact for a query along it, the query that looks for it.
-# It is then raised by the fourth root of the whole gap's energy over that part's, which about makes
-# up for the attention that the other channels would add.
+# It is then raised so that the coded part has the whole gap's length. With less, a key that stands
+# out in all channels alike seems light, and is left to the sample. With more, the noise grows.
 # It takes one byte: a float32's exponent and three more bits, from 2^-18 to 2^14.
 SCALE_SHIFT, LOWEST_SCALE = 20, (127 - 18) * 8
 

@@ -98,7 +98,7 @@ def _encode(layout: Layout, kept: Array, whole_energy: float) -> float:
         size = convert(at_least(x * x, STEPS * STEPS * layout.rotation), np.float32) + 0.5
         store(kept, (0, at), where(at_least(x, 0), size, size * -1) + 1.5)
         overlap = overlap + absolute(x) * size
-    stood_for = np.sqrt(energy * np.sqrt(energy * whole_energy))
+    stood_for = np.sqrt(energy * whole_energy)
     return np.float32(stood_for / (max(np.float64(total(overlap)), 1) * step))
 
 

@@ -82,7 +82,7 @@ def _encode(layout: Layout, gaps: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]
     far = spread * spread >= STEPS**2 * layout.rotation
     codes = torch.where(spread >= 0, 2 + far.int(), 1 - far.int())
     overlap = (spread * (codes - 1.5)).sum(-1, keepdim=True).clamp(min=1)
-    stood_for = (energy * (energy * whole_energy).sqrt()).sqrt()
+    stood_for = (energy * whole_energy).sqrt()
     scales = (stood_for / (overlap.double() * step)).float()
     nearest = (scales.view(torch.int32) + (1 << SCALE_SHIFT - 1)) >> SCALE_SHIFT
     return (nearest - LOWEST_SCALE).clamp(0, 255).to(torch.uint8), codes

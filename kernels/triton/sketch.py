@@ -65,7 +65,7 @@ def sketch_group(table: tl.tensor, head: tl.tensor, group: tl.tensor, L: tl.cons
         far = (spread * spread >= STEPS * STEPS * L.rotation).to(tl.int32)
         overlap += tl.sum(tl.abs(spread) * (far.to(tl.float32) + 0.5), 1)
         _store_codes(sketch, tl.where(spread >= 0, 2 + far, 1 - far), start // 2, L)
-    stood_for = tl.sqrt(energy * tl.sqrt(energy * whole_energy))
+    stood_for = tl.sqrt(energy * whole_energy)
     scales = stood_for / (tl.maximum(overlap, 1.0).to(tl.float64) * step.to(tl.float64))
     nearest = (scales.to(tl.float32).to(tl.int32, bitcast=True) + HALF_STEP) >> SCALE_SHIFT
     nearest = tl.minimum(tl.maximum(nearest - LOWEST_SCALE, 0), 255).to(tl.uint8)
