@@ -37,7 +37,7 @@ PARTS = {
         " --caches kvstream,kvstream:threshold=0,dense",
         "benchmarks.prefill --device cuda --attention 8x4x128",
     ],
-    "test-kernels": [f"{_TESTS} tests/kernels tests/gpu"],
+    "test-kernels": [f"{_TESTS} tests/kernels tests/gpu/test_launches.py"],
     "test-stream": [f"{_TESTS} tests/stream"],
     "test-models": [f"{_TESTS} tests/hf tests/run"],
     "vllm": [f"{_TESTS} -rs tests/vllm"],  # beside stock vLLM; it skips where that is not installed

@@ -38,6 +38,8 @@ def test_commands_parse():
 def test_every_flag_that_is_mentioned_exists():
     (commands,) = (a for a in make_parser()._actions if isinstance(a, argparse._SubParsersAction))
     known = {flag for parser in commands.choices.values() for flag in parser._option_string_actions}
+    for program in ("tests/simulated_gpu/__main__.py", "benchmarks/gpu_model.py"):
+        known |= set(re.findall(r'"(--[a-z-]+)"', (ROOT / program).read_text("utf-8")))
     assert set(re.findall(r"`(--[a-z-]+)", TEXT)) <= known
 
 

@@ -129,7 +129,9 @@ class _Comparison:
         return feeder
 
     def _load(self, prefill: Options, options: Options) -> Feeder:
-        cache = StreamingCache.load(self.path(prefill), self.model, **asdict(options))
+        # An altered model's runs are never kept, so this same call has saved it.
+        path, given = self.path(prefill), asdict(options)
+        cache = StreamingCache.load(path, self.model, trust_hooks=True, **given)
         return Feeder(self.model, cache)
 
     def _from_dense(self, options: Options) -> Feeder:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from .._base.files import StrPath
 from .._base.options import Options, parse_size
+from .._hf.altered import why_altered
+from .._hf.identity import unwrapped
 from .comparison import Evaluation, check_settings, compare
 from .dense import run_dense
 from .kept import KeptRuns
@@ -47,6 +49,8 @@ def evaluate(
         )
     if names and tokenizer is None:
         raise ValueError("tasks are written as text; pass the model's tokenizer as tokenizer=")
+    if keep is not None and (reason := why_altered(unwrapped(model))):
+        raise ValueError(f"{reason}, so a kept run could be stale; remove that, or leave out keep=")
     prompt, asked = plant(ids[: -tokens - 1], tokenizer, names, seed, items)
     kept = None if keep is None else KeptRuns(keep, model, prompt)
     dense = run_dense(model, prompt, ids[-tokens - 1 :], asked, kept=kept)

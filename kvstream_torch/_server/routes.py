@@ -1,4 +1,4 @@
-"""The routes, from a request's bytes to a ticket and its reply."""
+"""The routes, from a request's bytes to a booking and its reply."""
 
 import asyncio
 import time
@@ -27,7 +27,7 @@ from .errors import ApiError, failed
 from .guard import Access
 from .metrics import Metrics
 from .orders import Orders
-from .worker import Ticket, Worker
+from .worker import Booking, Worker
 
 _ROUTES = (
     "POST /v1/chat/completions, /v1/completions, /v1/responses and /v1/messages, "
@@ -144,16 +144,16 @@ class _Routes:
         outer, request = await self._read(connection, kind)
         key = connection.state.key
         tenant = tenant_of(key, request.cache_salt, request.user, request.safety_identifier)
-        ticket = self.worker.admit()
+        booking = self.worker.admit()
         try:
-            ticket.start(await asyncio.to_thread(self.orders.make, request, tenant))
+            booking.start(await asyncio.to_thread(self.orders.make, request, tenant))
         except BaseException:
-            ticket.close()
+            booking.close()
             raise
-        watcher = asyncio.create_task(_close_when_gone(connection, ticket))
+        watcher = asyncio.create_task(_close_when_gone(connection, booking))
         self.watchers.add(watcher)
         watcher.add_done_callback(self.watchers.discard)
-        reply = form(ticket, request.model or self.names[0], outer)
+        reply = form(booking, request.model or self.names[0], outer)
         if request.stream:
             headers = {"Cache-Control": "no-cache"}
             return StreamingResponse(
@@ -187,10 +187,10 @@ class _Routes:
             raise ApiError(404, message, "model", "model_not_found")
 
 
-async def _close_when_gone(connection: Request, ticket: Ticket) -> None:
+async def _close_when_gone(connection: Request, booking: Booking) -> None:
     """The server also reports a disconnection once the reply is complete."""
     try:
         while (await connection.receive())["type"] != "http.disconnect":
             pass
     finally:
-        ticket.close()
+        booking.close()

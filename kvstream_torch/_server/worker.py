@@ -30,7 +30,7 @@ class Worker:
     ) -> None:
         self.engine, self.tokenizer, self.log = engine, tokenizer, log
         self.rows, self.max_queue = rows, max_queue
-        self.tickets: set[Ticket] = set()  # being tokenised, waiting or running
+        self.bookings: set[Booking] = set()  # being tokenised, waiting or running
         self.closed = False
         self._ended = threading.Event()
 
@@ -42,21 +42,21 @@ class Worker:
             self.closed = True
             self._ended.set()
 
-    def admit(self) -> "Ticket":
-        if len(self.tickets) >= self.rows + self.max_queue:
+    def admit(self) -> "Booking":
+        if len(self.bookings) >= self.rows + self.max_queue:
             message = f"the queue is full (--max-queue {self.max_queue}); try again later"
             raise ApiError(429, message, code="queue_full")
-        self.tickets.add(ticket := Ticket(self))
-        return ticket
+        self.bookings.add(booking := Booking(self))
+        return booking
 
     def close(self) -> None:
-        """Stops every ticket, and waits until what they have read is kept."""
+        """Stops every booking, and waits until what they have read is kept."""
         self.closed = True
         self.engine.close()
         self._ended.wait()
 
 
-class Ticket:
+class Booking:
     """A request's place in the queue, and its choices. Its methods run in the event loop."""
 
     def __init__(self, worker: Worker) -> None:
@@ -81,9 +81,9 @@ class Ticket:
 
     def close(self) -> None:
         """Stops what still runs, and gives up the place in the queue."""
-        if self not in self._worker.tickets:
+        if self not in self._worker.bookings:
             return
-        self._worker.tickets.remove(self)
+        self._worker.bookings.remove(self)
         for choice in self.choices:
             choice.generation.cancel()
         self._pieces.put_nowait(stopped())
@@ -102,7 +102,7 @@ class Ticket:
 
     def _submit_next(self) -> None:
         worker = self._worker
-        if self in worker.tickets and len(self.choices) < self._count:
+        if self in worker.bookings and len(self.choices) < self._count:
             self.choices.append(
                 ChoiceWriter(worker.tokenizer, self.order, len(self.choices), self._send)
             )

@@ -197,7 +197,9 @@ def test_requests_share_passes_and_a_new_document(served):
     bodies = ({"prompt": "shared " * 100 + end, "max_tokens": 30, "temperature": 0} for end in "ab")
     with at_each_pass(served, lambda logits: go.wait(60) and None):
         connections = list(map(served.send, bodies))
-        wait_until(lambda: sum(len(ticket.choices) for ticket in list(served.worker.tickets)) == 2)
+        wait_until(
+            lambda: sum(len(booking.choices) for booking in list(served.worker.bookings)) == 2
+        )
         go.set()
         assert [connection.getresponse().status for connection in connections] == [200, 200]
     grown = {name: value - before[name] for name, value in metrics(served).items()}
@@ -312,15 +314,15 @@ def test_a_failed_request_leaves_the_server_working(served):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("passes", [3, 12], ids=["prefill", "decoding"])
 def test_a_client_that_leaves_stops_its_job_and_what_was_read_is_kept(served, stream, passes):
-    prompt, seen, tickets = f"{passes} {stream} ".ljust(1000, "x"), [], served.worker.tickets
+    prompt, seen, bookings = f"{passes} {stream} ".ljust(1000, "x"), [], served.worker.bookings
 
     def leave(logits):
         seen.append(None)
         if len(seen) == passes:
             sent.wait()
-            (ticket,) = tickets
+            (booking,) = bookings
             connection.close()
-            wait_until(lambda: ticket.choices[0].generation.cancelled)
+            wait_until(lambda: booking.choices[0].generation.cancelled)
 
     sent = threading.Event()
     with at_each_pass(served, leave):
@@ -337,7 +339,7 @@ def test_a_client_that_leaves_stops_its_job_and_what_was_read_is_kept(served, st
 def test_a_retry_that_comes_before_its_client_is_seen_to_leave_reads_only_the_rest(
     served, path, stream
 ):
-    text, seen, tickets = f"{path} {stream} ".ljust(1000, "x"), [], served.worker.tickets
+    text, seen, bookings = f"{path} {stream} ".ljust(1000, "x"), [], served.worker.bookings
     body = {"input": text, "max_output_tokens": 1}
     if path == "/v1/messages":
         body = chat_with(content=text) | {"max_tokens": 1}
@@ -348,10 +350,10 @@ def test_a_retry_that_comes_before_its_client_is_seen_to_leave_reads_only_the_re
         if len(seen) == 3:
             sent.wait()
             retries.append(served.send(body, path))
-            wait_until(lambda: sum(len(each.choices) for each in list(tickets)) == 2)
+            wait_until(lambda: sum(len(each.choices) for each in list(bookings)) == 2)
         if len(seen) == 5:
             first.close()
-            wait_until(lambda: len(tickets) == 1)
+            wait_until(lambda: len(bookings) == 1)
 
     with at_each_pass(served, give_up):
         first = served.send(body | {"stream": stream}, path)
@@ -365,15 +367,15 @@ def test_a_retry_that_comes_before_its_client_is_seen_to_leave_reads_only_the_re
 
 def test_requests_queue_up_to_the_limit_and_are_kept_alive(served, monkeypatch):
     monkeypatch.setattr(any_reply, "_KEEP_ALIVE_SECONDS", 0.01)
-    go, tickets, body = threading.Event(), served.worker.tickets, {"prompt": "a", "max_tokens": 2}
+    go, bookings, body = threading.Event(), served.worker.bookings, {"prompt": "a", "max_tokens": 2}
     with at_each_pass(served, lambda logits: go.wait(60) and None):
         running, other, leaving = (served.send(body) for _ in range(3))
-        wait_until(lambda: len(tickets) == 3)
+        wait_until(lambda: len(bookings) == 3)
         with pytest.raises(openai.RateLimitError, match="queue is full"):
             served.complete("a")
         assert served.raw(b"{")[0] == 400 and served.client.models.list().data
         leaving.close()
-        wait_until(lambda: len(tickets) == 2)
+        wait_until(lambda: len(bookings) == 2)
         waiting = served.send(body | {"stream": True})
         events = waiting.getresponse()
         assert events.readline() == b": working\n"

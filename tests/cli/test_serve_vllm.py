@@ -30,7 +30,7 @@ def test_our_flags_become_vllms_and_the_users_own_come_last():
         ("-- -tp 2", "only with --engine vllm"),
         ("--engine vllm gpt2", "name the model with --model"),
         ("--engine vllm --reuse-dir kept", "--reuse-dir is for --engine transformers"),
-        ("--engine vllm --ram lots", "ram must be"),
+        ("--engine vllm --ram lots", "--ram: it must be"),
         ("--engine vllm --kv-select none", "indexer"),
         ("--engine vllm -- --worker-cls x", "would replace kvstream's worker"),
         ("--engine vllm -- --grpc", "neither check keys"),

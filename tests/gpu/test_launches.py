@@ -18,7 +18,7 @@ def test_a_step_is_a_few_launches_and_nothing_else():
     for position in range(653, 660):  # past a seal
         with card.counting() as counts:
             stream(*part(qkv, position, position + 1))
-        assert counts.launches == 9 and not (counts.waits or counts.operators)
+        assert counts.launches == 8 and not (counts.waits or counts.operators)
 
 
 def test_a_chunk_never_waits_and_its_launches_do_not_follow_its_tiles():

@@ -9,6 +9,7 @@ from kvstream_torch import StreamingCache, enable
 from kvstream_torch._hf import generation
 from kvstream_torch._hf.feeding import feed
 from kvstream_torch._hf.rotary import regime
+from kvstream_torch._stream import prefill
 from tests.helpers import SPARSE, relative_error
 from tests.hf.models import EXACT, build, generate, generated_logits, logits, prompt, qwen_vl, tiny
 
@@ -134,7 +135,8 @@ def test_no_later_token_changes_a_result(call):
 def test_a_prompt_that_is_read_for_its_last_logits_stays_sparse():
     model, ids, cells = tiny(), prompt(1500), []
     for given in ({"logits_to_keep": 1}, {"logits_to_keep": 4}, {"labels": ids}):
-        model(ids, past_key_values=(cache := StreamingCache(model, **SPARSE)), **given)
+        cache = StreamingCache(model, threshold=0.5, **SPARSE)
+        model(ids, past_key_values=cache, **given)
         cells.append(cache.streams[0]._prefill_cells)
     assert max(cells[:2]) < 650 and cells[2] == 750.5
 
@@ -191,8 +193,12 @@ def test_an_images_offset_belongs_to_the_cache(tmp_path):
 def test_every_way_of_chunking_says_where_the_prompt_ends(how, monkeypatch):
     monkeypatch.setattr("kvstream_torch._stream.prefill.ending._ENDING", 512)
     model, ids, options = tiny(), prompt(2048), {"budget": 256, "threshold": 0}
-    whole, chunked = (StreamingCache(model, **options) for _ in range(2))
-    generate(model, whole, ids, tokens=1)
+    chunked, endings = StreamingCache(model, **options), {}
+
+    def noting(past, tokens, length, ending_tokens=prefill.ending_tokens):
+        return endings.setdefault((past, tokens), ending_tokens(past, tokens, length))
+
+    monkeypatch.setattr(prefill, "ending_tokens", noting)
     if how == "generate":
         generate(model, chunked, ids, tokens=1, prefill_chunk_size=512)
     elif how == "enable":
@@ -200,5 +206,5 @@ def test_every_way_of_chunking_says_where_the_prompt_ends(how, monkeypatch):
             model.generate(ids, max_new_tokens=1)
     else:
         feed(model, chunked, ids, chunk=512)
-    cells = [cache.streams[0]._prefill_cells for cache in (whole, chunked)]
-    assert cells[1] == pytest.approx(cells[0], rel=0.01)
+    begins = [past + tokens - ending for (past, tokens), ending in endings.items() if ending]
+    assert len(endings) >= 4 and min(begins) == 2048 - 512

@@ -4,6 +4,7 @@ import os
 import random
 import tracemalloc
 import zlib
+from itertools import accumulate
 
 import pytest
 import torch
@@ -119,7 +120,7 @@ def test_a_failed_save_leaves_the_earlier_file(saved, monkeypatch, error):
     assert list(saved.parent.iterdir()) == [saved]
 
 
-def test_saving_copies_no_pages(tmp_path):
+def test_saving_holds_no_second_copy_of_the_pages(tmp_path):
     cache = StreamingCache(tiny())
     for stream in cache.streams.values():
         stream.append(*torch.randn(2, 1, 2, 90_000, 32))
@@ -128,5 +129,6 @@ def test_saving_copies_no_pages(tmp_path):
         cache.save(tmp_path / "cache")
         in_python = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    in_torch = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+    changes = sorted(profile.events(), key=lambda event: event.time_range.start)
+    in_torch = max(accumulate(event.self_cpu_memory_usage for event in changes))
     assert in_python + in_torch < (tmp_path / "cache").stat().st_size / 8

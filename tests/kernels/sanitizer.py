@@ -93,6 +93,6 @@ def sanitized():
         around(builder, "create_masked_load", load),
         around(builder, "create_masked_store", store),
         around(builder, "create_barrier", barrier),
-        around(Chunk, "__init__", lambda _, *parts: chunks.extend(parts[:2])),
+        around(Chunk, "__init__", lambda _, ram, *parts: chunks.extend([ram, parts[2]])),
     ):
         yield launches

@@ -18,9 +18,8 @@ SHARED_BYTES = 99 * 1024  # what a block may have on the smaller cards of sm_80'
 
 def report_of(target, *cases):
     """The simulated GPU refuses a kernel that takes more shared memory than the target has."""
-    return json.loads(
-        output_of("-m", "tests.programs.compile_kernels", target, *cases, timeout=None)
-    )
+    command = "-m", "tests.programs.compile_kernels", target, *cases
+    return json.loads(output_of(*command, env={"TRITON_INTERPRET": None}, timeout=None))
 
 
 def compiled(target, *cases):

@@ -1,12 +1,14 @@
 """The prefill kernels against their references, on the same inputs."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 from kvstream_torch.kernels.backend import load_kernels
 from kvstream_torch.kernels.buffers import Query
+from kvstream_torch.kernels.reference import weigh_tiles as reference_scan
 from kvstream_torch.kernels.tiles import Quota, Samples, Span, TilePages, Tiles
 from kvstream_torch.kernels.triton import staging
 from tests.helpers import TRITON, device_of, filled, part, random_qkv, relative_error
@@ -73,7 +75,12 @@ def tiles_of(pages, page=16, raw=None, backend="cpu"):
     ("dim", "samples", "softcap", "listed"),
     [(80, 16, 0.0, None), (48, 48, 4.0, None), (144, 64, 0.0, [[0, 2], [0, 1], [1, 3]])],
 )
-def test_rough_weights_of_tiles_that_share_a_scan(backend, dim, samples, softcap, listed):
+def test_rough_weights_of_tiles_that_share_a_scan(
+    backend, dim, samples, softcap, listed, monkeypatch
+):
+    if backend == "cpu":  # it multiplies in int8
+        rounded = partial(reference_scan.sketched_logits, rounded=True)
+        monkeypatch.setattr(reference_scan, "sketched_logits", rounded)
     _, k, _ = qkv = random_qkv(400, heads=2, dim=dim, backend=backend)
     k.mul_(torch.rand_like(k[:, :, :1]) * 2).add_(torch.randn_like(k[:, :, :1]))
     k[:, :, 150:200, 3] *= 40  # an uneven group
@@ -87,7 +94,8 @@ def test_rough_weights_of_tiles_that_share_a_scan(backend, dim, samples, softcap
     weights = load_kernels(backend).weigh_tiles(store, tiles, given, listed)
     expected = load_kernels("reference").weigh_tiles(store, tiles, given, listed)
     assert not expected[:, 0, -4:].any() and expected[:, 2].all()
-    torch.testing.assert_close(weights, expected, rtol=0.03, atol=0)
+    # A page's mass and the total each have exponentials that are within 3%.
+    torch.testing.assert_close(weights, expected, rtol=0.06, atol=0)
 
 
 @pytest.mark.parametrize("backend", ["cpu", TRITON])

@@ -10,7 +10,7 @@ import transformers
 
 from kvstream_torch import StreamingCache
 from kvstream_torch._base.options import Options
-from kvstream_torch._measure import asking
+from kvstream_torch._measure import asking, feeding
 from kvstream_torch._measure.comparison import compare
 from kvstream_torch._measure.dense import run_dense
 from kvstream_torch._measure.evaluate import evaluate
@@ -95,20 +95,22 @@ def test_the_noise_floor_follows_the_dtype():
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma4_text", "qwen3_5_text"])
-def test_a_kept_run_is_not_read_again(family, tmp_path):
+def test_a_kept_run_is_not_read_again(family, tmp_path, monkeypatch):
     model, ids, fed = tiny(family), prompt(409), []
     settings = {"budget": 256, "split": False, "keep": tmp_path / "runs"}
-    hook = model.get_input_embeddings().register_forward_hook(
-        lambda _, given, out: fed.append(given[0].numel())
-    )
-    with hook:
-        first = evaluate(model, ids, 8, **settings)
-        fed.clear()
-        assert evaluate(model, ids, 8, **settings).kl == first.kl and sum(fed) == 8
-        densely = evaluate(model, ids, 8, **settings, prefill="dense")
-        assert sum(fed) == 16
-        evaluate(model, (ids + 1) % 90, 8, **settings)
-        assert sum(fed) > 800
+
+    def counting(model, cache, tokens, feed=feeding.feed, **how):
+        fed.append(len(tokens))
+        return feed(model, cache, tokens, **how)
+
+    monkeypatch.setattr(feeding, "feed", counting)
+    first = evaluate(model, ids, 8, **settings)
+    fed.clear()
+    assert evaluate(model, ids, 8, **settings).kl == first.kl and sum(fed) == 8
+    densely = evaluate(model, ids, 8, **settings, prefill="dense")
+    assert sum(fed) == 16
+    evaluate(model, (ids + 1) % 90, 8, **settings)
+    assert sum(fed) > 800
     assert densely.kl == evaluate(model, ids, 8, budget=256, split=False, prefill="dense").kl
 
 
@@ -234,3 +236,14 @@ def test_intervals_cover_the_truth_and_allow_for_runs():
 def test_bad_input_is_refused_by_name(ids, arguments, message):
     with pytest.raises(ValueError, match=message):
         evaluate(tiny(), ids, **arguments)
+
+
+def test_a_steered_model_is_measured_and_its_runs_are_never_kept(tmp_path):
+    model, ids = tiny(), prompt(409)
+    plain = evaluate(model, ids, 8, budget=256)
+    with model.get_input_embeddings().register_forward_hook(lambda _, given, out: -out):
+        steered = evaluate(model, ids, 8, budget=256)
+        assert steered.losses.keys() == plain.losses.keys()
+        assert steered.dense_perplexity != plain.dense_perplexity
+        with pytest.raises(ValueError, match=r"has a forward hook.*leave out keep="):
+            evaluate(model, ids, 8, budget=256, keep=tmp_path)

@@ -56,7 +56,7 @@ def test_ample_memory_gives_the_largest_sizes(gpu, chunk):
 def test_sizes_are_given_up_in_order_and_the_context_last():
     model = outline(GEMMA_27B)
     ends = {"resident": (8192, 32768), "rows": (1, 8), "chunk": (512, 8192)}
-    seen = [on_a_gpu(model, gib).sizes for gib in (19, 20, 22, 24, 28, 32, 50)]
+    seen = [on_a_gpu(model, gib).sizes for gib in (18.5, 20, 22, 24, 28, 32, 50)]
     for sizes in seen:
         assert all(low <= getattr(sizes, name) <= high for name, (low, high) in ends.items())
         assert sizes.context == 128 * K or (sizes.rows, sizes.chunk) == (1, 512)
@@ -76,10 +76,10 @@ def test_a_given_size_rules():
     ("device_memory", "ram", "given", "changed"),
     [
         ("24g", "64g", {}, []),
-        ("20g", "64g", {"resident": "32k"}, ["resident"]),
+        ("19g", "64g", {"resident": "32k"}, ["resident"]),
         ("24g", "64g", {"reuse_device": "8g"}, ["reuse_device"]),
         ("24g", "64g", {"parallel": 16}, ["parallel"]),
-        ("20g", "64g", {"prefill_chunk": "16k"}, ["prefill_chunk"]),
+        ("19g", "64g", {"prefill_chunk": "16k"}, ["prefill_chunk"]),
         ("80g", "14g", {}, ["format"]),
     ],
 )

@@ -32,7 +32,7 @@ def warmed_up(greed, **given):
         engines.add(engine := Engine(job, greed))
         return engine
 
-    card.size, started, engines = 2**26, [], weakref.WeakSet()
+    card.size, started, engines = 56 * 2**20, [], weakref.WeakSet()
     model = build("llama", max_position_embeddings=2**14).to(GPU)
     return checked(choose(model, Options(), **given), start, GPU)[0], started
 

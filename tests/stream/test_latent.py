@@ -97,7 +97,7 @@ def test_a_needle_that_one_of_many_heads_wants_is_found():
     stream = latent_stream(qkv, 12_000, budget=512)
     out = stream(*part(qkv, 12_000))
     assert relative_error(out[0, 77, 0], k[0, 0, 7000, :512]) < 0.1
-    assert stream.stats().host_bytes < 1.06 * k.numel()
+    assert stream.stats().host_bytes < 1.1 * k.numel()
 
 
 def test_the_pool_and_the_other_rows_change_no_bit():

@@ -71,7 +71,7 @@ def test_a_padded_pass_of_drafts(backend):
 def test_no_later_token_sways_an_output_that_is_read(read):
     qkv, outputs = random_qkv(1200), []
     for inputs in (qkv, [torch.cat([x[:, :, :1000], -3 * x[:, :, 1000:]], 2) for x in qkv]):
-        cache = packed_cache(1, **SPARSE)
+        cache = packed_cache(1, threshold=0.02, **SPARSE)
         row = cache.admit(100_000)
         with cache.passing([(row, 1200)], causal={row: read}) as plan:
             outputs.append(cache.attend(plan, 0, *pack([inputs]))[:1000])
@@ -120,11 +120,11 @@ def test_decoding_rows_take_the_same_launches_at_the_same_addresses(monkeypatch)
         one_pass(rows[::-1])
         for row in rows:
             cache.release(row)
-    assert len(launches[0]) == 9 and all(each == launches[0] for each in launches)
+    assert len(launches[0]) == 7 and all(each == launches[0] for each in launches)
     rows = [cache.admit(0) for _ in range(4)]
     for count in (1, 4):
         one_pass(rows[:count], None)
-        assert len(launches[-1]) == 9
+        assert len(launches[-1]) == 7
 
 
 def test_a_released_row_starts_as_a_new_one_and_shared_pages_outlive_it():

@@ -12,13 +12,13 @@ from .. import logprobs
 from ..choice import Delta
 from ..errors import ApiError
 from ..protocol import ChatRequest, Request
-from ..worker import Ticket
+from ..worker import Booking
 from .reply import Events, Reply
 
 
 class CompletionsReply(Reply):
-    def __init__(self, ticket: Ticket, model: str, request: Request) -> None:
-        super().__init__(ticket, model, request)
+    def __init__(self, booking: Booking, model: str, request: Request) -> None:
+        super().__init__(booking, model, request)
         self.chat = isinstance(request, ChatRequest)
         self.with_usage = bool(request.stream_options and request.stream_options.include_usage)
         self.head: dict[str, Any] = {
@@ -30,7 +30,7 @@ class CompletionsReply(Reply):
 
     async def whole(self) -> str:
         pieces = defaultdict(list)
-        while piece := await self.ticket.next_piece():
+        while piece := await self.booking.next_piece():
             pieces[piece.choice].append(piece)
 
         def write() -> str:  # a long prompt's logprobs take seconds
@@ -65,7 +65,7 @@ class CompletionsReply(Reply):
         )
 
     def _usage(self) -> dict[str, Any]:
-        usage = self.ticket.usage()
+        usage = self.booking.usage()
         return {
             "prompt_tokens": usage.prompt,
             "completion_tokens": usage.new,
@@ -97,7 +97,7 @@ class CompletionsReply(Reply):
         return self._choice(last, {"message": message})
 
     def _choice(self, piece: Delta, content: dict[str, Any]) -> dict[str, Any]:
-        vocabulary = self.ticket.order.vocabulary
+        vocabulary = self.booking.order.vocabulary
         form = logprobs.for_chat if self.chat else logprobs.for_text
         return {
             "index": piece.choice,
@@ -105,5 +105,5 @@ class CompletionsReply(Reply):
             "logprobs": form(piece.scores, vocabulary) if vocabulary else None,
             "finish_reason": None
             if piece.field
-            else self.ticket.choices[piece.choice].finish_reason,
+            else self.booking.choices[piece.choice].finish_reason,
         }

@@ -5,7 +5,7 @@ import secrets
 
 from ..body import Json
 from ..errors import ApiError
-from ..worker import Ticket
+from ..worker import Booking
 from .messages import MessagesRequest
 from .reply import BlockReply, Events
 
@@ -26,13 +26,13 @@ def anthropic_error(error: ApiError) -> Json:
 
 
 class MessagesReply(BlockReply):
-    def __init__(self, ticket: Ticket, model: str, request: MessagesRequest) -> None:
-        super().__init__(ticket, model, request)
+    def __init__(self, booking: Booking, model: str, request: MessagesRequest) -> None:
+        super().__init__(booking, model, request)
         self._id = f"msg_{secrets.token_hex(12)}"
 
     def _opening(self) -> Events:
         """What was reused is not known yet, so the last event gives all the counts again."""
-        usage = _usage(self.ticket.usage().prompt, reused=0, new=0)
+        usage = _usage(self.booking.usage().prompt, reused=0, new=0)
         message = self._message({"stop_reason": None, "stop_sequence": None}, usage)
         yield {"type": "message_start", "message": message}
 
@@ -70,7 +70,7 @@ class MessagesReply(BlockReply):
         yield self._of_block("stop")
 
     def _finished(self) -> Json:
-        usage = self.ticket.usage()
+        usage = self.booking.usage()
         return self._message(self._stop(), _usage(usage.prompt, usage.reused, usage.new))
 
     def _start(self, block: Json) -> Json:
@@ -88,12 +88,12 @@ class MessagesReply(BlockReply):
         return head | {"content": self.blocks, **stop, "usage": usage}
 
     def _stop(self) -> Json:
-        (choice,) = self.ticket.choices
+        (choice,) = self.booking.choices
         sequence = None
         if choice.finish_reason == "tool_calls":
             reason = "tool_use"
         elif choice.finish_reason == "length":
-            as_asked = self.ticket.usage().new == self.request.max_tokens
+            as_asked = self.booking.usage().new == self.request.max_tokens
             reason = "max_tokens" if as_asked else "model_context_window_exceeded"
         elif choice.stop in (self.request.stop_sequences or ()):
             reason, sequence = "stop_sequence", choice.stop

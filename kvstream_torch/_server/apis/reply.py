@@ -1,4 +1,4 @@
-"""What the replies of all protocols share: waiting for a ticket's pieces, and keeping a client."""
+"""What the replies of all protocols share: waiting for a booking's pieces, and keeping a client."""
 
 import asyncio
 import json
@@ -9,7 +9,7 @@ from typing import Any
 from ..body import Json
 from ..choice import Delta
 from ..errors import ApiError
-from ..worker import Ticket
+from ..worker import Booking
 
 _KEEP_ALIVE_SECONDS = 10  # a long prompt outlasts the read timeout of most clients
 
@@ -19,8 +19,8 @@ Events = Iterator[Json | str]  # a string goes out as it is
 class Reply(ABC):
     """`model` is the name that was asked for, and `request` is in the protocol's own form."""
 
-    def __init__(self, ticket: Ticket, model: str, request: Any) -> None:
-        self.ticket, self.model, self.request = ticket, model, request
+    def __init__(self, booking: Booking, model: str, request: Any) -> None:
+        self.booking, self.model, self.request = booking, model, request
 
     @abstractmethod
     async def whole(self) -> str: ...
@@ -31,7 +31,7 @@ class Reply(ABC):
         while True:
             try:
                 async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
-                    piece = await self.ticket.next_piece()
+                    piece = await self.booking.next_piece()
             except TimeoutError:
                 yield self._text(self._keep_alive())
                 continue
@@ -70,14 +70,14 @@ class BlockReply(Reply):
     """One answer, as a list of blocks: each call, and each run of reasoning or of content.
     A whole reply is what the stream's events build, so the two cannot differ."""
 
-    def __init__(self, ticket: Ticket, model: str, request: Any) -> None:
-        super().__init__(ticket, model, request)
+    def __init__(self, booking: Booking, model: str, request: Any) -> None:
+        super().__init__(booking, model, request)
         self.blocks: list[Json] = []
         self._field: str | None = None  # of the last block, while it is open
         self._texts: list[str] = []
 
     async def whole(self) -> str:
-        while piece := await self.ticket.next_piece():
+        while piece := await self.booking.next_piece():
             list(self._take(piece))
         return json.dumps(self._finished())
 
@@ -110,4 +110,4 @@ class BlockReply(Reply):
 
     @abstractmethod
     def _finished(self) -> Json:
-        """The whole reply, once the ticket has ended."""
+        """The whole reply, once the booking has ended."""

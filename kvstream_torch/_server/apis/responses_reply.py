@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..body import Json
 from ..errors import ApiError
-from ..worker import Ticket
+from ..worker import Booking
 from .reply import BlockReply, Events
 from .responses import ResponsesRequest
 
@@ -36,8 +36,8 @@ _SUMMARY = _PartKind(
 
 
 class ResponsesReply(BlockReply):
-    def __init__(self, ticket: Ticket, model: str, request: ResponsesRequest) -> None:
-        super().__init__(ticket, model, request)
+    def __init__(self, booking: Booking, model: str, request: ResponsesRequest) -> None:
+        super().__init__(booking, model, request)
         self._numbers = itertools.count()
         self._tools = dict(request.offered)
         self._kinds: list[_PartKind] = []  # of the open item
@@ -112,7 +112,7 @@ class ResponsesReply(BlockReply):
         yield self._done("completed")
 
     def _finished(self) -> Json:
-        usage = self.ticket.usage()
+        usage = self.booking.usage()
         counts = {
             "input_tokens": usage.prompt,
             "input_tokens_details": {"cached_tokens": usage.reused, "cache_write_tokens": 0},
@@ -127,7 +127,7 @@ class ResponsesReply(BlockReply):
 
     @property
     def _was_cut(self) -> bool:
-        return self.ticket.choices[0].finish_reason == "length"
+        return self.booking.choices[0].finish_reason == "length"
 
     def _response(self, status: str) -> Json:
         return self._head | {"status": status, "output": self.blocks}
