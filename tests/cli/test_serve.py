@@ -197,9 +197,7 @@ def test_requests_share_passes_and_a_new_document(served):
     bodies = ({"prompt": "shared " * 100 + end, "max_tokens": 30, "temperature": 0} for end in "ab")
     with at_each_pass(served, lambda logits: go.wait(60) and None):
         connections = list(map(served.send, bodies))
-        wait_until(
-            lambda: sum(len(booking.choices) for booking in list(served.worker.bookings)) == 2
-        )
+        wait_until(lambda: sum(len(each.choices) for each in list(served.worker.bookings)) == 2)
         go.set()
         assert [connection.getresponse().status for connection in connections] == [200, 200]
     grown = {name: value - before[name] for name, value in metrics(served).items()}

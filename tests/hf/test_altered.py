@@ -7,7 +7,6 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from torch.nn.modules.module import register_module_forward_hook
 from transformers.models.llama import modeling_llama
 
@@ -16,6 +15,8 @@ from kvstream_torch._hf import identity
 from kvstream_torch._hf.altered import why_altered
 from kvstream_torch._hf.identity import ModelState, mark_unchanging
 from tests.hf.models import build, logits, prompt
+
+hooks = pytest.importorskip("accelerate.hooks")
 
 
 class Steered(torch.nn.Module):
@@ -27,7 +28,7 @@ class Steered(torch.nn.Module):
         return self.inner(x) if self.vector is None else self.inner(x) + self.vector
 
 
-class Watcher(ModelHook):
+class Watcher(hooks.ModelHook):
     pass
 
 
@@ -45,7 +46,7 @@ def mlp(model, layer=0):
 
 def under_accelerate(model):
     mlp(model).forward = disguised(mlp(model).forward)
-    add_hook_to_module(mlp(model), ModelHook())
+    hooks.add_hook_to_module(mlp(model), hooks.ModelHook())
 
 
 Mlp, Norm = modeling_llama.LlamaMLP, modeling_llama.LlamaRMSNorm
@@ -54,7 +55,7 @@ ALTERATIONS = {
     "hook": lambda m: mlp(m).register_forward_hook(watch),
     "pre-hook": lambda m: m.register_forward_pre_hook(functools.partial(watch)),
     "global hook": lambda m: register_module_forward_hook(watch),
-    "accelerate's kind of hook": lambda m: [add_hook_to_module(mlp(m), Watcher())],
+    "accelerate's kind of hook": lambda m: [hooks.add_hook_to_module(mlp(m), Watcher())],
     "a builtin": lambda m: setattr(mlp(m), "forward", torch.zeros_like),
     "torch's function": lambda m: setattr(mlp(m), "forward", torch.nn.functional.relu),
     "another layer's": lambda m: setattr(mlp(m), "forward", mlp(m, 1).forward),
@@ -88,8 +89,8 @@ def test_what_libraries_do_to_a_model_does_not_count():
     model = build("mixtral")
     model(prompt(3), output_hidden_states=True)  # transformers leaves its hooks in place
     model.enable_input_require_grads()
-    add_hook_to_module(mlp(model), ModelHook())
-    remove_hook_from_module(add_hook_to_module(mlp(model, 1), ModelHook()))
+    hooks.add_hook_to_module(mlp(model), hooks.ModelHook())
+    hooks.remove_hook_from_module(hooks.add_hook_to_module(mlp(model, 1), hooks.ModelHook()))
     model.forward = torch.compile(model.forward, backend="eager")
     model.model.norm = torch.compile(model.model.norm, backend="eager")
     peft.get_peft_model(model, peft.LoraConfig(target_modules=["k_proj"]))
