@@ -12,6 +12,7 @@ from .common import (
     block_width,
     capped,
     digest_address,
+    dot_type,
     load_queries,
     pointer,
     power_of_two,
@@ -58,10 +59,11 @@ def scan(store: StoreBuffers, query: Query, selection: Selection) -> None:
         heads,
         members,
         bool(query.softcap),
+        dot_type(query.q.dtype),
         code_type(),
         power_of_two(members),
         block_width(store.layout),
-        **tuning(WARPS.value, 255),
+        **tuning(WARPS.value, 128 if store.layout.width * members <= 512 else 255),
     )
 
 
@@ -82,6 +84,7 @@ def _scan(
     HEADS: tl.constexpr,
     MEMBERS: tl.constexpr,
     CAPPED: tl.constexpr,
+    DOT: tl.constexpr,
     CODE: tl.constexpr,
     BLOCK_G: tl.constexpr,
     BLOCK_W: tl.constexpr,
@@ -97,18 +100,17 @@ def _scan(
         return
     q += batch * q_strides[0] + head * MEMBERS * q_strides[1] + token * q_strides[2]
     queries = load_queries(q, q_strides[1], q_strides[3], L, MEMBERS, BLOCK_G, BLOCK_W)
-    queries = queries.to(tl.float32) * scale
     member, pages = tl.arange(0, BLOCK_G), groups * L.group_pages
     rows = (asked * tokens + token) * MEMBERS + member
     scores, group_scores = scores + rows * (pages + 1), group_scores + rows * (groups + 1)
     if first < 0:
         keys = window + (row * HEADS + head) * 2 * WINDOW * L.width
-        weight = weigh_window(queries, keys, cells, softcap, L, CAPPED)
+        weight = weigh_window(queries.to(DOT), keys, cells, scale, softcap, L, CAPPED)
         tl.store(scores + pages, weight, member < MEMBERS)
         tl.store(group_scores + groups, weight, member < MEMBERS)
         return
     stretch, out = (table + row * groups * 2, head, first, sealed), (scores, group_scores)
-    done = 0
+    done, queries = 0, queries.to(tl.float32) * scale
     while done < STRETCH:  # once, unless the groups were sealed by several sequences
         planner = _sketches(stretch, done, L)
         planned = _planned_queries(q, q_strides, scale, planner, L, MEMBERS, BLOCK_G, BLOCK_W)

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from .common import GROUP, LOWEST, capped, load_window, sealed_groups, window_cell
+from .common import GROUP, LOWEST, load_window, sealed_groups, window_cell
+from .softmax import weigh
 
 
 @triton.jit
@@ -11,23 +12,23 @@ def weigh_window(
     queries: tl.tensor,
     keys: tl.tensor,
     cells: tl.tensor,
+    scale: float,
     softcap: float,
     L: tl.constexpr,
     CAPPED: tl.constexpr,
 ) -> tl.tensor:
-    # As many cells as keep a product of [heads, cells, width] in registers.
-    TILE: tl.constexpr = max(8192 // queries.numel, 1) if queries.numel > 512 else 16
+    ROW_BYTES: tl.constexpr = queries.shape[1] * queries.dtype.primitive_bitwidth // 8
+    TILE: tl.constexpr = max(min(2**14 // ROW_BYTES, 64), 16)
     sealed = sealed_groups(cells)
     peak = tl.full((queries.shape[0],), LOWEST, tl.float32)
     mass = tl.zeros_like(peak)
     start = 0
     while start < cells - sealed * GROUP:
         cell = window_cell(start + tl.arange(0, TILE), sealed)
-        tile = load_window(keys, cell, cell < cells, L, queries.shape[1]).to(tl.float32)
-        logits = capped(tl.sum(queries[:, None, :] * tile[None, :, :], 2), softcap, CAPPED)
-        logits = tl.where(cell[None, :] < cells, logits, LOWEST)
-        higher = tl.maximum(peak, tl.max(logits, 1))
-        mass = mass * tl.exp2(peak - higher) + tl.sum(tl.exp2(logits - higher[:, None]), 1)
-        peak = higher
+        tile = load_window(keys, cell, cell < cells, L, queries.shape[1]).to(queries.dtype)
+        products = tl.dot(queries, tl.trans(tile), input_precision="ieee")
+        _, _, peak, mass = weigh(
+            products, cell[None, :] < cells, peak, mass, scale, softcap, CAPPED
+        )
         start += TILE
     return peak + tl.log2(mass)
