@@ -186,6 +186,12 @@ def load_window(
 
 
 @triton.jit
+def both_sums(a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    """Of two vectors, for which the warps then meet once."""
+    return tl.split(tl.sum(tl.join(a, b), 0))
+
+
+@triton.jit
 def clamp(x: tl.tensor, limit: tl.constexpr) -> tl.tensor:
     """A NaN becomes -limit, as on the CPU."""
     return tl.minimum(tl.where(x > -limit, x, -limit), limit)

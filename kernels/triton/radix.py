@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from .common import both_sums
+
 
 @triton.jit
 def kth_lowest(
@@ -13,7 +15,6 @@ def kth_lowest(
     Each pass fixes one byte of the answer from a histogram. Keys are not negative, and those
     wider than `bits`, a multiple of 8, are ignored.
     """
-    digits = tl.arange(0, 256)
     prefix = tl.zeros((), keys.dtype.element_ty)
     shift = tl.zeros((), tl.int32) + bits
     while shift > 0:
@@ -26,9 +27,9 @@ def kth_lowest(
             running = (index < count) & (key >> 8 == prefix)
             histogram += tl.histogram((key & 255).to(tl.int32), 256, mask=running)
             start += BLOCK
-        digit = tl.sum((tl.cumsum(histogram, 0) < k).to(tl.int32))
-        k -= tl.sum(tl.where(digits < digit, histogram, 0))
-        prefix = prefix << 8 | digit
+        below = tl.cumsum(histogram, 0) < k
+        digit, lower = both_sums(below.to(tl.int32), tl.where(below, histogram, 0))
+        prefix, k = prefix << 8 | digit, k - lower
     return prefix, k
 
 

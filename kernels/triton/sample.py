@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from .. import rule
+from .common import both_sums
 
 DRAWS, MAX_FACTOR = tl.constexpr(rule.DRAWS), tl.constexpr(rule.MAX_FACTOR)
 LEVEL_STEPS, STANDOUT = tl.constexpr(rule.LEVEL_STEPS), tl.constexpr(rule.STANDOUT)
@@ -64,8 +65,8 @@ def boost(
             weight = tl.load(boosts + index, index < count, float("inf"))
             emphasis = tl.maximum(weight * rate, 1.0)
             light = weight * emphasis <= level
-            shared += tl.sum(tl.where(light, weight, 0.0))
-            shares += tl.sum(tl.where(light, 1 / emphasis, 0.0))
+            held, parts = both_sums(tl.where(light, weight, 0), tl.where(light, 1 / emphasis, 0))
+            shared, shares = shared + held, shares + parts
             start += BLOCK
         level = shared / tl.where(shares > 0, shares, 1.0)
     first = 0

@@ -54,7 +54,7 @@ def select(store: StoreBuffers, selection: Selection) -> None:
         choice.pages.shape[3],
         call.pages.shape[2],
         store.layout,
-        **tuning(8, 255),
+        **tuning(4, 255),
     )
 
 
