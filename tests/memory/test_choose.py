@@ -64,6 +64,10 @@ def test_sizes_are_given_up_in_order_and_the_context_last():
     assert seen[0].context < 128 * K and seen[-1].resident == 32768
 
 
+def test_a_million_tokens_of_an_8b_model_fit_24_gb():
+    assert plan(llama(), 1_000_000, device_memory="24g", ram="96g").fits
+
+
 def test_a_given_size_rules():
     given = {"context": 5000, "rows": 11, "chunk": 300, "resident": 512}
     given |= {"ram": 3 * GIB, "reuse_ram": 0, "reuse_device": 5}
