@@ -88,7 +88,7 @@ def test_an_automatic_length_is_what_ram_holds(family):
         ({"ram": "900t"}, {}, "only .* is available"),
         (
             {"resident": "32k"},
-            {"kv_cache_memory_bytes": 2**22},
+            {"kv_cache_memory_bytes": 2**20},
             "on the device.*leave out resident",
         ),
     ],
