@@ -14,6 +14,7 @@ VERDICTS = {
     "bigbird_pegasus": sweep.EVERY,  # causal by its mask alone
     "dory": sweep.SOME,  # runs its layers in loops, each with a cache layer
     "recurrent_gemma": sweep.NONE,  # keeps state on the model
+    "moshi": sweep.NONE,  # its mask has no window
     "mamba2": sweep.NONE,
     "minimax": sweep.REFUSED + "it keeps its state in a cache class of its own",
     "diffllama": sweep.REFUSED + "it works on cached keys or values outside",

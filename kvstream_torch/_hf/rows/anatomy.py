@@ -82,7 +82,8 @@ class Anatomy:
             self.packs = not self._misfit(ids[:1], RowCall(positions[:1] % 2))
         else:
             layers.allocate_records()
-            self.why_no_drafts = self._misfit(ids, RowCall(positions, slice(0, 2)))
+            draft = ids, RowCall(positions, slice(0, 2))
+            self.why_no_drafts = self.traits.why_not_in_chunks or self._misfit(*draft)
             layers.allocate(0, longest=4)
 
     def _misfit(self, ids: Tensor, call: RowCall) -> str | None:

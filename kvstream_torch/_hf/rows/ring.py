@@ -75,7 +75,7 @@ class RingLayer(DynamicSlidingWindowLayer):
         if self.call.past is not None:
             return super().get_mask_sizes(query_length)
         size = self.rings[0].shape[2]
-        return size, RingOffset.of(self.call.positions, size)
+        return size, RingOffset.of(self.call.positions, size, self.sliding_window)
 
     def _slots(self, length: int, count: int) -> Tensor:
         ring = self.rings[0]
@@ -96,18 +96,21 @@ class RingOffset(int):
 
     queries: Tensor  # [rows, 1, width, 1]
     keys: Tensor  # [rows, 1, 1, size]; negative where the slot is empty
+    window: int
 
     @classmethod
-    def of(cls, positions: Tensor, size: int) -> "RingOffset":
+    def of(cls, positions: Tensor, size: int, window: int) -> "RingOffset":
         offset, last = cls(0), positions[:, None, -1:, None]
-        offset.queries = positions[:, None, :, None]
+        offset.queries, offset.window = positions[:, None, :, None], window
         offset.keys = last - (last - torch.arange(size, device=positions.device)) % size
         return offset
 
     def mask(self, sees: Callable[..., Tensor]) -> "RingMask":
-        """`sees(row, head, query, key)` is the model's own rule, such as a window or a chunk."""
+        """`sees(row, head, query, key)` is the model's own rule, such as a window or a chunk.
+        Moshi's has no window, and relies on the stock layer to hold no more."""
         rows = torch.arange(len(self.keys), device=self.keys.device).view(-1, 1, 1, 1)
-        return RingMask(sees(rows, rows[:1], self.queries, self.keys) & (self.keys >= 0))
+        held = self.keys > (self.queries - self.window).clamp(min=-1)
+        return RingMask(sees(rows, rows[:1], self.queries, self.keys) & held)
 
 
 @dataclass(frozen=True)
