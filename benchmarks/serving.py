@@ -50,9 +50,11 @@ class Task(NamedTuple):
 
 def tasks() -> dict[str, Task]:
     edit = f"Rename {OLD_NAME} to {NEW_NAME}, and return the whole file.\n\n```python\n{SOURCE}```"
+    # The answer is given the docstring, in which a small model can lose its place and loop.
+    head, start, rest = SOURCE.replace(OLD_NAME, NEW_NAME).partition("import functools")
     stories = [f"Tell a long story about {topic}." for topic in TOPICS]
     return {
-        "edit": Task([edit], 1500, '```python\n"""', SOURCE.replace(OLD_NAME, NEW_NAME)[3:]),
+        "edit": Task([edit], 1500, f"```python\n{head}{start}", rest),
         "prose": Task(stories[:1], 128),
         "eight": Task(stories, 48),
     }
