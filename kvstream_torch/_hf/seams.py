@@ -17,7 +17,7 @@ from transformers import (
     PreTrainedModel,
 )
 
-from . import generation
+from . import delta_rule, generation
 from .attention import attend
 from .contents import is_ours
 from .forward import run_pass
@@ -46,6 +46,8 @@ def install(model: Any) -> None:
                 _wrap(kind, "__call__", forward)
     for module in latent_modules(model).values():
         _wrap(type(module), "expand_kv", expand_unless_ours)
+    for file in delta_rule.modules_with_step(model):
+        _wrap(file, delta_rule.STEP, delta_rule.step_in_place)
     install_rotary(model)
 
 
@@ -60,7 +62,7 @@ def install_driving(model: Any) -> None:
     _wrap(GenerationMixin, "_sample", _sample)
 
 
-def _wrap(kind: type, name: str, around: Method) -> None:
+def _wrap(kind: object, name: str, around: Method) -> None:
     """Makes the method call `around(own, self, ...)`."""
     own = getattr(kind, name)
     if hasattr(own, "wrapped_by_kvstream"):

@@ -18,7 +18,7 @@ def test_every_part_runs_with_only_the_core_packages():
         "peak RAM MiB",
         "Skipped offloaded",
         "1024 tokens",
-        "runner, 2 at once",
+        "engine, 2 at once",
     ):
         assert expected in printed
     for cache in ("dynamic", r"static\+compiled", "dense"):

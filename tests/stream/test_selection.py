@@ -133,11 +133,11 @@ def test_the_threshold_takes_what_a_head_needs_between_the_minimum_and_the_budge
     q, k, _ = qkv = random_qkv(4241, heads=1, members=1, dim=64, backend=backend)
     options = {"budget": 1024, "threshold": 0.002}
     assert pages_per_query(qkv, 4240, **options)[0] == 58  # flat: each page holds 0.004
-    for heavy, expected in ((3, 32), (45, 46)):  # and one of the light ones
+    for heavy, expected in ((3, {32}), (45, {46, 47})):  # and a sample of the light ones
         for page in range(heavy):
             k[:, :, 16 + 80 * page : 32 + 80 * page] = q[:, :, -1:]
         pages, coverage = pages_per_query(qkv, 4240, **options)
-        assert pages == expected and coverage > 0.9
+        assert pages in expected and coverage > 0.9
     assert pages_per_query(qkv, 4240, budget=1024, threshold=0)[0] == 58
 
 

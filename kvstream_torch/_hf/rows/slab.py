@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
+from ..delta_rule import overwritable
 from .call import RowCall
 
 DRAFT_TOKENS = 8  # in one pass, over all rows: each needs a copy of its row's state
@@ -63,7 +64,7 @@ class SlabLayer(LinearAttentionLayer):
         self.call, self.record_past = call, call.past is None and width > 1
         self.recurrent_states_to_keep = width * self.record_past
         for (kind, number), slab in self.slabs.items():
-            own = slab[call.places]
+            own = slab[call.places] if width > 1 else overwritable(slab[call.places])
             getattr(self, kind)[number] = own if call.past is None else own.clone()
 
     def update_conv_state(self, inputs: Tensor, state_idx: int = 0, **kwargs: Any) -> Tensor:
