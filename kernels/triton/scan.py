@@ -43,6 +43,9 @@ def scan(store: StoreBuffers, query: Query, selection: Selection) -> None:
         return scan_latent(store, query, selection)
     estimate, groups = selection.estimate, store.table.shape[1]
     batch, heads, tokens, members, _ = estimate.scores.shape
+    # The usual shapes need so few registers that four programs share a multiprocessor.
+    lean = store.layout.width * members <= 512 and store.layout.page >= 16
+    lean &= query.q.dtype.itemsize == 2 and not query.softcap
     _scan[(-(-groups // STRETCH.value) + 1, tokens, batch * heads)](
         query.q,
         store.window,
@@ -63,7 +66,7 @@ def scan(store: StoreBuffers, query: Query, selection: Selection) -> None:
         code_type(),
         power_of_two(members),
         block_width(store.layout),
-        **tuning(WARPS.value, 128 if store.layout.width * members <= 512 else 255),
+        **tuning(WARPS.value, 128 if lean else 255),
     )
 
 
