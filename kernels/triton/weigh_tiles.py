@@ -41,7 +41,7 @@ def weigh_tiles(
     pages, width, dot = groups * shape.group_pages, block_width(shape), dot_type(tiles.raw.dtype)
     panel = tiling.PANEL if listed is not None else 2 * tiling.PANEL
     if dot == tl.float32 or width > 128:
-        panel = tiling.PANEL if shape.latent and dot != tl.float32 else tiling.BAND
+        panel = 2 * tiling.BAND if shape.latent and dot != tl.float32 else tiling.BAND
     if before_ampere():  # decoding a sketch takes most of its shared memory
         panel = tiling.BAND
     stretch = max(-(-groups // STRETCHES.value), _LEAST_STRETCH)
