@@ -39,11 +39,12 @@ def weigh_tiles(
     shape, (heads, count, sampled, _) = store.layout, samples.q.shape
     groups = tiles.pages // shape.group_pages if listed is None else listed.shape[2]
     pages, width, dot = groups * shape.group_pages, block_width(shape), dot_type(tiles.raw.dtype)
-    panel = tiling.PANEL if listed is not None else 2 * tiling.PANEL
-    if dot == tl.float32 or width > 128:
-        panel = 2 * tiling.BAND if shape.latent and dot != tl.float32 else tiling.BAND
-    if before_ampere():  # decoding a sketch takes most of its shared memory
+    if before_ampere() or dot == tl.float32:  # for shared memory and registers
         panel = tiling.BAND
+    elif width > 128:
+        panel = 2 * tiling.BAND if shape.latent else tiling.BAND
+    else:
+        panel = 2 * tiling.PANEL if listed is None else tiling.PANEL
     stretch = max(-(-groups // STRETCHES.value), _LEAST_STRETCH)
     stretches, fit = -(-groups // stretch), max(_SCORE_BYTES // (4 * sampled * pages), 1)
     tiles_at_once, heads_at_once = min(fit, count), min(max(fit // count, 1), heads)

@@ -3,9 +3,7 @@
 transformers' own step makes five temporaries of the state's size, which take most of a shared pass.
 """
 
-import sys
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,11 +11,6 @@ from torch import Tensor
 
 STEP = "torch_recurrent_gated_delta_rule"
 _MARK = "kvstream_may_overwrite"
-
-
-def modules_with_step(model: Any) -> set[ModuleType]:
-    files = {sys.modules.get(kind.__module__) for kind in set(map(type, model.modules()))}
-    return {file for file in files if file and hasattr(file, STEP)}
 
 
 def overwritable(state: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from .latent import expand_unless_ours
 from .masks import make_mask
 from .rotary import call_rotary, rotary_classes
 from .support import latent_modules
-from .traits import CACHE_KEYWORDS, keyword_of
+from .traits import CACHE_KEYWORDS, files_defining, keyword_of
 
 Method = Callable[..., Any]
 
@@ -46,7 +46,7 @@ def install(model: Any) -> None:
                 _wrap(kind, "__call__", forward)
     for module in latent_modules(model).values():
         _wrap(type(module), "expand_kv", expand_unless_ours)
-    for file in delta_rule.modules_with_step(model):
+    for file in files_defining(delta_rule.STEP, model):
         _wrap(file, delta_rule.STEP, delta_rule.step_in_place)
     install_rotary(model)
 

@@ -17,6 +17,7 @@ import sys
 import warnings
 from dataclasses import dataclass
 from functools import cache as memoised
+from types import ModuleType
 from typing import Any, Self
 
 from transformers import GenerationMixin
@@ -91,6 +92,12 @@ def adds_distance_bias(config: Any) -> bool:
     return hasattr(config, "rel_extent")
 
 
+def files_defining(name: str, model: Any) -> set[ModuleType]:
+    """Of the Python modules that the model's parts come from, those that have this name."""
+    files = {sys.modules.get(kind.__module__) for kind in set(map(type, model.modules()))}
+    return {file for file in files if file and hasattr(file, name)}
+
+
 def _why_not_in_chunks(model: Any) -> str | None:
     """In transformers, these get a call of several tokens after others wrong, with any cache, and
     say nothing. So Mamba-1 is known by three signs, of which any is enough."""
@@ -98,9 +105,8 @@ def _why_not_in_chunks(model: Any) -> str | None:
         return "its convolutions forget their state in a call of several tokens"
     if model.config.model_type == "moshi":
         return "without padding it makes no causal mask, which a later chunk needs"
-    parts = list(model.modules())
-    files = {sys.modules.get(kind.__module__) for kind in set(map(type, parts))}
-    scans = any(hasattr(file, "mamba_selective_scan") for file in files)
+    parts = model.modules()
+    scans = bool(files_defining("mamba_selective_scan", model))
     shaped = any("A_log" in part._parameters and "x_proj" in part._modules for part in parts)
     if not (scans or shaped or model.config.model_type in _MAMBA_1_TYPES):
         return None

@@ -9,6 +9,7 @@ from vllm.config import CUDAGraphMode
 from vllm.usage.usage_lib import UsageContext
 
 from tests.helpers import ROOT
+from tests.memory.models import GEMMA_27B_SIZES
 
 from .cards import DRIVER, GIB, GRAPHS, Card, started
 from .engines import import_model
@@ -97,14 +98,7 @@ def test_the_chunk_shrinks_where_sliding_layers_would_fill_the_card(monkeypatch,
     transformers.Gemma3TextConfig(
         architectures=[import_model("Gemma3ForCausalLM")],
         dtype="bfloat16",
-        hidden_size=5376,
-        intermediate_size=21504,
-        num_hidden_layers=62,
-        num_attention_heads=32,
-        num_key_value_heads=16,
-        head_dim=128,
-        sliding_window=1024,
-        max_position_embeddings=2**17,
+        **GEMMA_27B_SIZES,
     ).save_pretrained(tmp_path)
     card = card_of("RTX 4090", vision=(0, 0), weight_share=0.31)
     words = ["serve", "--engine", "vllm", "--model", str(tmp_path)]

@@ -13,7 +13,7 @@ from ...kernels.tiles import BAND, NEIGHBOUR_SHARE, PANEL, SAMPLE_EVERY, TILE, S
 from ..store import Store
 
 _LISTED_SHARE = 4  # one group in so many is on a tile's shortlist
-_LISTED_BUDGETS, _LEAST_LISTED = 4, 128  # and at least twice what it may take, or so many groups
+_LISTED_BUDGETS, _LEAST_LISTED = 4, 128  # and at least all that it may take, or so many groups
 
 
 def shortest_list(layout: Layout, budget: int) -> int:
