@@ -1,6 +1,6 @@
 """What one layer of Llama-3.1-8B asks of a GPU, on the simulated one, in bfloat16.
 
-Usage: python -m benchmarks.gpu_model [--contexts 32k,128k,1m] [--kernels] [--chunk 8k]
+Usage: python -m benchmarks.gpu_model [--contexts 32k,128k,1m] [--kernels] [--flat] [--chunk 8k]
 
 Counts are exact. Times are modelled for an RTX 4090 (tests/simulated_gpu/timing.py), and no GPU has
 calibrated them. The compiled kernels run on random keys, for one KV head that stands for all eight.
@@ -20,6 +20,8 @@ HEADS, MEMBERS, HEAD_DIM = 8, 4, 128
 # The second is what clock misses in a trace of granite-4.0-350m on prose at 32K, when a pool holds
 # four times the pages of a call, as it does by default.
 MISS_SHARES = 0.01, 0.045
+# In both granites, the half of the channels that matters most has three quarters of the variance.
+_ROTARY_WIDTHS = torch.tensor([1.5, 0.5]).sqrt().repeat(HEAD_DIM // 2).bfloat16()
 _DRIFT = 0.3  # of a step's queries from the last step's
 _APPENDED = 8192  # tokens at a time
 
@@ -28,12 +30,12 @@ def random_tokens(heads, tokens):
     return torch.randn(1, heads, tokens, HEAD_DIM).bfloat16()
 
 
-def filled(tokens, options):
+def filled(tokens, options, widths):
     """A stream of one KV head on the GPU. The CPU's kernels seal it, being faster here."""
     ours, sealer = (KVStream(1, HEAD_DIM, **options) for _ in range(2))
     card.runs_kernels = False
     while (left := min(tokens - ours.length, _APPENDED)) > 0:
-        k, v = random_tokens(1, left), random_tokens(1, left)
+        k, v = random_tokens(1, left) * widths, random_tokens(1, left)
         sealer.append(k, v)
         ours.append(k.cuda(), v.cuda())
     ours.reserve(tokens + GROUP)
@@ -61,11 +63,11 @@ def arrange_pool(store, pool, call, miss_share):
     pool.data[0, 0, slots[: len(hits)]] = stored.cuda()
 
 
-def decode_steps(tokens, options, miss_shares):
+def decode_steps(tokens, options, widths, miss_shares):
     """The launches of a step for each share."""
     from tests.simulated_gpu.timing import timing
 
-    stream, topic = filled(tokens, options), random_tokens(MEMBERS, 1)
+    stream, topic = filled(tokens, options, widths), random_tokens(MEMBERS, 1)
     store, kernels = stream._layer.store, stream._layer.store.kernels
     for share in miss_shares:
 
@@ -75,12 +77,14 @@ def decode_steps(tokens, options, miss_shares):
 
         store.kernels = replace(kernels, resolve=resolve)
         q = 2 * (topic + _DRIFT * random_tokens(MEMBERS, 1))
+        for history in stream._layer.selector.histories:  # a steady choice would be ranked sooner
+            history.zero_()
         with timing(copies=HEADS) as launches:
             stream(*(x.cuda() for x in (q, random_tokens(1, 1), random_tokens(1, 1))))
         yield launches
 
 
-def show_steps(contexts, options, by_kernel):
+def show_steps(contexts, options, widths, by_kernel):
     from tests.simulated_gpu.timing import DRAM_BYTES_PER_US, LAUNCH_US
 
     def row(name, *steps):
@@ -93,13 +97,13 @@ def show_steps(contexts, options, by_kernel):
     print("A decode step. Modelled µs, by the share of its pages that miss:")
     print(f"{'context':<12} launches barriers MiB read{shares}   dense")
     for tokens in contexts:
-        steps = [*decode_steps(tokens, options, MISS_SHARES)]
+        steps = [*decode_steps(tokens, options, widths, MISS_SHARES)]
         dense = 4 * HEADS * tokens * HEAD_DIM / DRAM_BYTES_PER_US + 3 * LAUNCH_US
         print(row(f"{tokens:,}", *steps) + f"{dense:8.0f}", flush=True)
         for own in zip(*steps, strict=True) if by_kernel else ():
             lines = ", ".join(f"{line} {share:.0%}" for line, share in own[0].hottest)
             print(row(f"  {own[0].name}", *([x] for x in own)), f"{own[0].blocks:6} blocks;", lines)
-    (sealing,) = decode_steps(FIRST + 4 * GROUP - 1, options, MISS_SHARES[:1])
+    (sealing,) = decode_steps(FIRST + 4 * GROUP - 1, options, widths, MISS_SHARES[:1])
     append = next(launch.microseconds for launch in sealing if launch.name == "append")
     print(f"One step in {GROUP} seals a group, and its append takes {append:.0f} µs.")
 
@@ -129,6 +133,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--contexts", default="32k,128k,1m")
     parser.add_argument("--kernels", action="store_true", help="add a row for each launch")
+    parser.add_argument("--flat", action="store_true", help="keys whose channels are all alike")
     parser.add_argument("--chunk", help="count a chunk of a prompt of this size instead")
     parser.add_argument("--options", default="", metavar="NAME=VALUE,...")
     args = parser.parse_args()
@@ -139,7 +144,7 @@ def main():
     if args.chunk:
         show_chunks(contexts, options, parse_size("--chunk", args.chunk))
     else:
-        show_steps(contexts, options, args.kernels)
+        show_steps(contexts, options, 1 if args.flat else _ROTARY_WIDTHS, args.kernels)
 
 
 if __name__ == "__main__":

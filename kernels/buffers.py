@@ -98,7 +98,7 @@ class Estimate(Buffers):
     """What scan tells select."""
 
     scores: Tensor  # float32 [B, H, T, G, pages + 1]: log2 of each page's mass, the window's last
-    group_scores: Tensor  # float32 [B, H, T, G, groups + 1]: the same for groups; scratch
+    stretch_scores: Tensor  # likewise [..., 1 + stretches], the window's first; scratch
 
 
 @dataclass(eq=False)

@@ -38,15 +38,21 @@ FORMATS = {  # name: (key codec, value codec)
 NO_SKETCH, TWO_BIT = range(2)
 SELECTORS = {"sketch": TWO_BIT}
 
-# The sketch of a key is its gap from the group's mean key, in half of the channels. That half is
-# rotated, and kept in two bits for each of its `coded` channels:
+# The sketch of a key is its gap from the group's mean key, in 32 codes of two bits for each block
+# of 64 channels. Gaps are rotated first, so that a key which stands out is not clipped.
 #
-#     q . key  ~  q . mean + scale * rotated((q * gains)[coded]) . (codes - 1.5)
+# Most blocks code half of their channels: those with the most variance times mean square, since
+# queries tend to be large where keys are. With a = rotated((q * gains)[that half]),
 #
-# Of each block of channels, those are coded that have the most variance times mean square, since
-# queries tend to be large where keys are. On real models that misses far fewer pages than one bit
-# for every channel. Rotation spreads a gap, so that a key which stands out is not clipped.
-PLAN_BLOCK, CODED_BLOCK = 64, 32  # channels, and how many of them are coded
+#     q . key  ~  q . mean + scale * a . (codes - 1.5)
+#
+# Without rotary positions, no half may stand out. In such a flat block the high bits are the signs
+# of the first half, and the low bits those of the second. With b for the second half, that adds
+#
+#     scale * (2 b - a) . (low bits - 0.5)
+PLAN_BLOCK, CODED_BLOCK = 64, 32  # channels, and their codes
+FLAT_RATIO = 2  # flat: the better half has less than so many times the other's variance
+WHOLE_CODES, LOW_BITS = 0x03030303, 0x01010101  # masks for four of a cell's codes, in a word
 # A group's plan has a number for each channel, in the lowest bits of its mean: 0 if it is not
 # coded, and else 1, 2 or 3 for a gain of 1, 16 or 256. Gaps are divided by their gains, or rotation
 # would spread the error of a few very wide channels over all the others.
@@ -60,7 +66,9 @@ STEPS = 32  # to a gap's root mean square; it is rounded to these before it is r
 # A cell's scale would make the coded part exact for a query along it, the query that looks for it.
 # It is then raised so that the coded part has the whole gap's length. With less, a key that stands
 # out in all channels alike seems light, and is left to the sample. With more, the noise grows.
-# It takes one byte: a float32's exponent and three more bits, from 2^-18 to 2^14.
+# Signs are noisier than two bits, so their part is divided by SIGN_WEIGHT.
+SIGN_WEIGHT = 1.25
+# A scale takes one byte: a float32's exponent and three more bits, from 2^-18 to 2^14.
 SCALE_SHIFT, LOWEST_SCALE = 20, (127 - 18) * 8
 
 FP16_MAX = 65504.0
@@ -85,8 +93,8 @@ class Layout(NamedTuple):
     digest (device):  q4's header | sketch
     TWO_BIT sketch:   mean, fp16 [width] | scales, uint8 [GROUP] | codes, int32 [coded / 4, 16]
 
-    Codes lie in quads of four neighbouring channels, 64 bytes each. Word i of a quad has channel j
-    of cell 16s + i at bit 8j + 2s: one mask leaves a cell's four channels in four bytes, as integer
+    Codes lie in quads of four neighbours, 64 bytes each. Word i of a quad has code j of cell
+    16s + i at bit 8j + 2s: one mask leaves a cell's four codes in four bytes, as integer
     dot-product instructions want them.
     """
 
@@ -112,7 +120,7 @@ class Layout(NamedTuple):
     sketch_at: int
     sketch_scales_at: int  # within the sketch
     sketch_codes_at: int
-    coded: int  # channels that have codes
+    coded: int  # a cell's codes
     rotation: int  # how many of those mix
     digest_bytes: int
 

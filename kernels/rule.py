@@ -2,14 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from .layout import FIRST, GROUP, Layout
+from .layout import FIRST, GROUP, RUN, Layout
 
 MINIMUM = 2048  # cells of pages that the threshold never cuts into, or half of a smaller budget
 THRESHOLD_PAGES = 2048  # beyond this many pages, the threshold falls as they grow
 
 # A weight's grade is its float32 exponent and three more bits: eight to an octave, 2^-30 to 4.
 GRADES, GRADE_SHIFT, LOWEST_GRADE = 256, 20, (127 - 30) * 8
-SPAN = 1024  # pages that one program grades
+SPAN = 512  # pages that one program grades
 
 # The priority sample. A page ranks by weight / draw, so one that is lighter than the cut is taken
 # with chance weight / cut. It then counts cut / weight times, for its like that were left out.
@@ -49,6 +49,11 @@ def make_rule(
     least = min(budget // 2, MINIMUM) // layout.page
     floor = threshold * SAMPLED_FLOOR
     return Rule(budget, stickiness, threshold, floor, least, nearness)
+
+
+def stretch_groups(layout: Layout) -> int:
+    """The groups that one program scans."""
+    return 4 if layout.latent else RUN
 
 
 def draw(page: Any, head: Any) -> Any:

@@ -1,8 +1,8 @@
 """Integer dot products of a group's packed codes with HEAD_BLOCK heads' int8 levels.
 
-`code_sums(codes, ahead, quads, levels, out)` reads so many quads of the codes at an address, and
-prefetches the same quads at `ahead`. `levels` is int32 [quads * HEAD_BLOCK], as `pack_levels`
-gives them, and `out` is float32 [HEAD_BLOCK, GROUP]. Both versions are exact.
+`code_sums(words, quads, mask, levels, out)` reads so many quads of codes, and of each code the bits
+in `mask`. `levels` is int32 [quads * HEAD_BLOCK], as `pack_levels` gives them, and `out` is float32
+[HEAD_BLOCK, GROUP]. Both versions are exact.
 """
 
 import numpy as np
@@ -19,9 +19,7 @@ from .simd import (
     has_feature,
     larger,
     load,
-    memory,
     multiply_pairs,
-    prefetch,
     splat,
     store,
     view,
@@ -29,7 +27,6 @@ from .simd import (
 from .vector_math import Array
 
 MAX_QUADS = 32  # in one sum; AVX2's int16 pairs hold no more, as 64 * 3 * 127 < 2^15
-STRETCH = 16  # groups that go through each stage together, and are prefetched as far ahead
 
 Four = tuple[Vec, Vec, Vec, Vec]  # a group's cells
 
@@ -53,22 +50,20 @@ def _best(sums: Array, member: int) -> Vec:
 
 
 @inline
-def _by_pairs(codes: int, ahead: int, quads: int, levels: Array, out: Array) -> None:
+def _by_pairs(words: Array, quads: int, mask: int, levels: Array, out: Array) -> None:
     """Sixteen cells at a time, which fills the registers of AVX2."""
-    _sixteen(codes, ahead, 0, quads, levels, out)
-    _sixteen(codes, ahead, 1, quads, levels, out)
-    _sixteen(codes, ahead, 2, quads, levels, out)
-    _sixteen(codes, ahead, 3, quads, levels, out)
+    _sixteen(words, quads, mask, 0, levels, out)
+    _sixteen(words, quads, mask, 1, levels, out)
+    _sixteen(words, quads, mask, 2, levels, out)
+    _sixteen(words, quads, mask, 3, levels, out)
 
 
 @inline
-def _sixteen(codes: int, ahead: int, part: int, quads: int, levels: Array, out: Array) -> None:
-    words = memory(codes, np.int32)
+def _sixteen(words: Array, quads: int, mask: int, part: int, levels: Array, out: Array) -> None:
     a = b = c = d = view(splat(0, np.int32), np.int16)
-    for at in range(part, quads, 4):  # a few at a time, or they would stall
-        prefetch(ahead + 4 * LANES * at)
     for at in range(quads):
-        four = (load(words, LANES * at) >> 2 * part) & 0x03030303
+        line = load(words, LANES * at)
+        four = (line >> 2 * part) & mask
         a = a + multiply_pairs(four, broadcast(levels, 4 * at))
         b = b + multiply_pairs(four, broadcast(levels, 4 * at + 1))
         c = c + multiply_pairs(four, broadcast(levels, 4 * at + 2))
@@ -80,16 +75,14 @@ def _sixteen(codes: int, ahead: int, part: int, quads: int, levels: Array, out: 
 
 
 @inline
-def _by_vnni(codes: int, ahead: int, quads: int, levels: Array, out: Array) -> None:
+def _by_vnni(words: Array, quads: int, mask: int, levels: Array, out: Array) -> None:
     """The whole group in sixteen registers."""
-    words, zero = memory(codes, np.int32), splat(0, np.int32)
+    zero = splat(0, np.int32)
     a = b = c = d = zero, zero, zero, zero
     for at in range(quads):
-        start = LANES * at
-        prefetch(ahead + 4 * start)
-        line = load(words, start)
+        line = load(words, LANES * at)
         # Codes are masked where they lie, so their sums come out 4, 16 and 64 times too big.
-        parts = line & 0x03030303, line & 0x0C0C0C0C, line & 0x30303030, line & 0xC0C0C0C0
+        parts = line & mask, line & mask << 2, line & mask << 4, line & mask << 6
         a = _add(a, parts, broadcast(levels, 4 * at))
         b = _add(b, parts, broadcast(levels, 4 * at + 1))
         c = _add(c, parts, broadcast(levels, 4 * at + 2))

@@ -1,26 +1,22 @@
 """The mass of each page of some groups, from integer dot products on all their codes.
 
 A stretch of groups with one plan goes through each stage together. Between stages, a group's `line`
-has a quad for each of its terms, with a lane for each head of a block.
+has a quad for each of its figures, with a lane for each head of a block.
 """
-
-from typing import NamedTuple
 
 import numpy as np
 
-from ..layout import GROUP, Layout
+from ..layout import GROUP, LOW_BITS, WHOLE_CODES, Layout
 from .cells import HEAD_BLOCK
-from .code_sums import MAX_QUADS, STRETCH, best_of, cells_of_head, code_sums
-from .compile import borrowing, helper, inline
+from .code_sums import MAX_QUADS, best_of, cells_of_head, code_sums
+from .compile import helper, inline
 from .half import from_half
-from .plan import plans_differ, read_plan
-from .quads import add_quads, load_quad, pack_levels, quad_largest, quad_totals
-from .rotation import rotate_rows
+from .levels import blank_levels, round_levels
+from .plan import blank_plan, plans_differ, read_plan
+from .quads import load_quad, quad_totals
 from .simd import (
     LANES,
     Vec,
-    absolute,
-    add_pairs,
     broadcast,
     convert,
     evens,
@@ -30,30 +26,18 @@ from .simd import (
     load,
     memory,
     multiply_add,
-    multiply_pairs,
     odds,
     prefetch,
-    splat,
     store,
     view,
 )
 from .sketch import read_cell_scales
 from .vector_math import Array, aligned_zeros, capped, exp2, log2, zeros
 
+STRETCH = 16  # groups that go through each stage together, and are prefetched as far ahead
 # A cell's logit is its product plus the mean key's. The group's best product gives its peak.
 _OFFSET, _BEST, _PEAK, _LINE = range(0, 4 * HEAD_BLOCK, HEAD_BLOCK)
 _ONE_AS_BITS = (127 - 0.043) * 2**23  # a little less, which centres the rough error
-
-
-class _Rounded(NamedTuple):
-    """A block of heads' queries under one plan: rotated, and in int8."""
-
-    levels: Array  # int32 [quads * HEAD_BLOCK]
-    units: Array  # [HEAD_BLOCK]: what a level of 1 stands for
-    middles: Array  # likewise: minus the product that codes of 1.5 would give
-    channels: Array  # int32 [coded + 1]
-    gains: Array  # [coded + 1]
-    slopes: Array  # [HEAD_BLOCK, coded]: scratch
 
 
 @helper
@@ -63,33 +47,30 @@ def weigh_pages(
     """`sketches` has the addresses of consecutive groups, and of a stretch more, which is only
     prefetched. A mass may be 3% off."""
     keep_loops_rolled()
-    blocks, groups = len(q) // HEAD_BLOCK, len(sketches) - STRETCH
-    rounded = _Rounded(
-        levels=np.empty(layout.coded, np.int32),
-        units=np.empty(HEAD_BLOCK, np.float32),
-        middles=np.empty(HEAD_BLOCK, np.float32),
-        channels=np.zeros(layout.coded + 1, np.int32),
-        gains=np.zeros(layout.coded + 1, np.float32),
-        slopes=aligned_zeros((HEAD_BLOCK, layout.coded)),
-    )
+    plan, levels, groups = blank_plan(layout), blank_levels(layout), len(sketches) - STRETCH
     lines, cells = aligned_zeros((STRETCH, _LINE)), aligned_zeros((STRETCH, 2 * HEAD_BLOCK, GROUP))
-    first = 0
+    third = (layout.digest_bytes - layout.sketch_at + 191) // 192 * 64
+    first = terms = 0
     while first < groups:
         count, own = 1, sketches[first:]
         while count < min(STRETCH, groups - first) and not plans_differ(layout, own[0], own[count]):
             count += 1
-        read_plan(layout, own[0], rounded.channels, rounded.gains)
-        for block in range(blocks):
-            head = block * HEAD_BLOCK
-            _round_queries(layout, q[head:], rounded)
+        replanned = not first or plans_differ(layout, own[0], sketches[first - 1])
+        if replanned:
+            terms = read_plan(layout, own[0], plan)
+        for head in range(0, len(q), HEAD_BLOCK):
+            if replanned or len(q) > HEAD_BLOCK:
+                round_levels(layout, q[head:], plan, terms, levels)
             for slot in range(count):
-                sketch = own[slot]
-                _multiply(layout, sketch, own[slot + STRETCH], rounded.levels, cells[slot])
-                _scale(layout, sketch, rounded.units, rounded.middles, cells[slot])
+                _prefetch(own[slot + STRETCH], third)
+                _multiply(layout, own[slot], terms, levels.words, cells[slot])
+                _prefetch(own[slot + STRETCH] + third, third)
+                _scale(layout, own[slot], levels.units, levels.middles, cells[slot])
             for slot in range(count):
                 offsets = _mean_logits(memory(own[slot], np.uint16), q, head)
                 _find_peak(cells[slot], offsets, softcap, lines[slot])
             for slot in range(count):
+                _prefetch(own[slot + STRETCH] + 2 * third, third)
                 if layout.page == LANES and not softcap:
                     _add_roughly(cells[slot], lines[slot])
                 else:
@@ -102,39 +83,10 @@ def weigh_pages(
         first += count
 
 
-@borrowing
-def _round_queries(layout: Layout, q: Array, out: _Rounded) -> None:
-    """For the first HEAD_BLOCK queries."""
-    width, slopes, units = layout.coded, out.slopes, out.units
-    for at in range(width):
-        channel, gain = item(out.channels, at), item(out.gains, at)
-        for member in range(HEAD_BLOCK):
-            slopes[member, np.uint64(at)] = item(q, (member, channel)) * gain
-    rotate_rows(slopes, layout.rotation)
-    a = b = c = d = splat(1e-30, np.float32)
-    for at in range(0, width, LANES):
-        a, b = (
-            larger(absolute(load(slopes, (0, at))), a),
-            larger(absolute(load(slopes, (1, at))), b),
-        )
-        c, d = (
-            larger(absolute(load(slopes, (2, at))), c),
-            larger(absolute(load(slopes, (3, at))), d),
-        )
-    unit = quad_largest(a, b, c, d) * (1 / 127)
-    store(units, 0, (add_quads(zeros()) + 1) / unit)  # the reciprocals, for the loop
-    sums = view(splat(0, np.int32), np.int16)
-    for at in range(0, width, LANES):
-        packed = pack_levels(
-            load(slopes, (0, at)) * broadcast(units, 0),
-            load(slopes, (1, at)) * broadcast(units, 1),
-            load(slopes, (2, at)) * broadcast(units, 2),
-            load(slopes, (3, at)) * broadcast(units, 3),
-        )
-        store(out.levels, at, packed)
-        sums = sums + multiply_pairs(splat(0x01010101, np.int32), packed)
-    store(units, 0, unit)
-    store(out.middles, 0, convert(add_quads(add_pairs(sums)), np.float32) * -1.5 * unit)
+@inline
+def _prefetch(address: int, size: int) -> None:
+    for at in range(0, size, 64):
+        prefetch(address + at)
 
 
 @inline
@@ -150,19 +102,17 @@ def _mean_logits(header: Array, q: Array, block: int) -> Vec:
 
 
 @inline
-def _multiply(layout: Layout, sketch: int, ahead: int, levels: Array, out: Array) -> None:
-    """Fills out[:HEAD_BLOCK] with levels . codes. The other rows are spare."""
-    for at in range(0, layout.sketch_codes_at, 64):
-        prefetch(ahead + at)
-    for first in range(0, layout.coded // 4, MAX_QUADS):
-        at, quads = layout.sketch_codes_at + GROUP * first, layout.coded // 4 - first
-        into = out[HEAD_BLOCK if first else 0 :]
-        code_sums(
-            sketch + at, ahead + at, min(quads, MAX_QUADS), levels[first * HEAD_BLOCK :], into
-        )
+def _multiply(layout: Layout, sketch: int, terms: int, levels: Array, out: Array) -> None:
+    """Fills out[:HEAD_BLOCK] with levels . terms. The other rows are spare."""
+    words, quads, first = memory(sketch + layout.sketch_codes_at, np.int32), layout.coded // 4, 0
+    while first < terms // 4:
+        quad, mask = (first, WHOLE_CODES) if first < quads else (first - quads, LOW_BITS)
+        count, into = min(quads - quad, MAX_QUADS), out[HEAD_BLOCK if first else 0 :]
+        code_sums(words[LANES * quad :], count, mask, levels[first * HEAD_BLOCK :], into)
         for member in range(HEAD_BLOCK if first else 0):
             for at in range(0, GROUP, LANES):
                 store(out, (member, at), load(out, (member, at)) + load(into, (member, at)))
+        first += count
 
 
 @inline

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..layout import CODED_BLOCK, FLIPS
-from .compile import borrowing
+from ..layout import CODED_BLOCK, FLIPS, Layout
+from .compile import borrowing, inline
 from .simd import LANES, broadcast, evens, load, multiply_add, odds, store
 from .vector_math import Array
 
@@ -12,17 +12,17 @@ _PLUS_THEN_MINUS = np.repeat(np.array([1, -1], np.float32), LANES // 2)
 
 
 @borrowing
-def rotate_rows(rows: Array, block: int) -> None:
-    """For [vectors, coded]."""
+def rotate_rows(layout: Layout, rows: Array, terms: int) -> None:
+    """For the first `terms` of each row: `coded`, or twice as many."""
     for row in range(len(rows)):
-        for at in range(0, rows.shape[1], LANES):
-            x = load(rows, (row, at)) * load(_SIGNS, at & CODED_BLOCK - 1)
+        for at in range(0, terms, LANES):
+            x = load(rows, (row, at)) * load(_SIGNS, _in_block(layout, at))
             for _ in range(4):
                 x = multiply_add(odds(x, x), load(_PLUS_THEN_MINUS, 0), evens(x, x))
             store(rows, (row, at), x)
         span = LANES
-        while span < block:
-            for at in range(0, rows.shape[1], LANES):
+        while span < layout.rotation:
+            for at in range(0, terms, LANES):
                 if not at & span:
                     low, high = load(rows, (row, at)), load(rows, (row, at + span))
                     store(rows, (row, at), low + high)
@@ -31,16 +31,21 @@ def rotate_rows(rows: Array, block: int) -> None:
 
 
 @borrowing
-def rotate_lanes(columns: Array, block: int) -> None:
-    """For [coded, LANES]."""
+def rotate_lanes(layout: Layout, columns: Array) -> None:
+    """For [terms, LANES]."""
     for channel in range(len(columns)):
-        sign = broadcast(_SIGNS, channel & CODED_BLOCK - 1)
+        sign = broadcast(_SIGNS, _in_block(layout, channel))
         store(columns, (channel, 0), load(columns, (channel, 0)) * sign)
     span = 1
-    while span < block:
+    while span < layout.rotation:
         for pair in range(len(columns) // 2):
             first = pair + (pair & -span)
             low, high = load(columns, (first, 0)), load(columns, (first + span, 0))
             store(columns, (first, 0), low + high)
             store(columns, (first + span, 0), low - high)
         span *= 2
+
+
+@inline
+def _in_block(layout: Layout, term: int) -> int:
+    return (term if term < layout.coded else term - layout.coded) & CODED_BLOCK - 1

@@ -18,9 +18,8 @@ from .cells import (
     sealed_groups,
     viewing,
 )
-from .code_sums import STRETCH
 from .compile import helper, threaded_kernel
-from .page_masses import weigh_pages
+from .page_masses import STRETCH, weigh_pages
 from .simd import keep_loops_rolled
 from .vector_math import Array, aligned_zeros
 from .window_mass import weigh_window

@@ -8,7 +8,7 @@ from numba import prange
 from torch import Tensor
 
 from ..buffers import StoreBuffers
-from ..layout import GROUP, Layout
+from ..layout import CODED_BLOCK, GROUP, LOW_BITS, WHOLE_CODES, Layout
 from ..tiles import BAND, PANEL, Samples, Tiles
 from .cells import digest_address
 from .code_sums import MAX_QUADS
@@ -19,7 +19,7 @@ from .panels import (
     multiply_codes,
     take_task,
 )
-from .plan import plans_differ, read_plan
+from .plan import Plan, blank_plan, plans_differ, read_plan
 from .rotation import rotate_lanes
 from .simd import (
     LANES,
@@ -60,15 +60,13 @@ class _Panel(NamedTuple):
 
     q: Array  # [width, PANEL]
     logits: Array  # [GROUP, PANEL]
-    codes: Array  # int32 [coded / 4, GROUP]: a quad of a cell's codes, in bytes
+    codes: Array  # int32 [terms / 4, GROUP]: four of a cell's codes, or of their low bits, in bytes
     mean: Array  # [width]
     scales: Array  # [GROUP]
-    channels: Array  # int32 [coded + 1]: its plan
-    gains: Array  # [coded + 1]
-    slopes: Array  # [coded, LANES]: scratch
-    levels: Array  # int32 [coded / 4, PANEL]: the samples under that plan, rotated and in int8
+    slopes: Array  # [terms, LANES]: scratch
+    levels: Array  # int32 [terms / 4, PANEL]: the samples under its plan, rotated and in int8
     units: Array  # [PANEL]: what a level of 1 stands for
-    middles: Array  # [PANEL]: the sum that codes of 1.5 would give
+    middles: Array  # [PANEL]: the sum that codes of 1.5 and low bits of 0.5 would give
 
 
 def weigh_tiles(
@@ -106,13 +104,11 @@ def _weigh_share(layout: Layout, call: _Weighing, together: int, taken: Array) -
     panel = _Panel(
         q=aligned_zeros((width, PANEL)),
         logits=aligned_zeros((GROUP, PANEL)),
-        codes=aligned_zeros((layout.coded // 4, GROUP)).view(np.int32),
+        codes=aligned_zeros((layout.coded // 2, GROUP)).view(np.int32),
         mean=aligned_zeros((1, width))[0],
         scales=aligned_zeros((1, GROUP))[0],
-        channels=np.zeros(layout.coded + 1, np.int32),
-        gains=np.zeros(layout.coded + 1, np.float32),
-        slopes=aligned_zeros((layout.coded, LANES)),
-        levels=aligned_zeros((layout.coded // 4, PANEL)).view(np.int32),
+        slopes=aligned_zeros((2 * layout.coded, LANES)),
+        levels=aligned_zeros((layout.coded // 2, PANEL)).view(np.int32),
         units=aligned_zeros((1, PANEL))[0],
         middles=aligned_zeros((1, PANEL))[0],
     )
@@ -149,12 +145,12 @@ def _stored(layout: Layout, call: _Weighing, groups: Array, tile: int) -> int:
     return count
 
 
-@borrowing
+@helper
 def _scan(
     layout: Layout, call: _Weighing, panel: _Panel, head: int, groups: Array, scores: Array
 ) -> None:
     """Fills scores [bands, pages, BAND] with log2 of the mass of these groups' pages."""
-    planned = 0  # the sketch whose plan the levels follow
+    plan, planned, terms = blank_plan(layout), 0, 0  # `planned` is the sketch that had this plan
     for slot, group in enumerate(groups):
         sketch = digest_address(layout, call.table, call.row, head, group) + layout.sketch_at
         following = groups[min(slot + 1, len(groups) - 1)]
@@ -162,18 +158,18 @@ def _scan(
         for at in range(layout.sketch_at, layout.digest_bytes, 64):
             prefetch(ahead + at)
         if not slot or plans_differ(layout, sketch, planned):
-            read_plan(layout, planned := sketch, panel.channels, panel.gains)
-            _round_samples(layout, panel, len(scores) * BAND)
-        _score_pages(layout, sketch, panel, call.softcap, scores, slot * layout.group_pages)
+            terms = read_plan(layout, planned := sketch, plan)
+            _round_samples(layout, plan, terms, panel, len(scores) * BAND)
+        _unpack(layout, sketch, terms, panel)
+        _score_pages(layout, terms, panel, call.softcap, scores, slot * layout.group_pages)
 
 
 @inline
 def _score_pages(
-    layout: Layout, sketch: int, panel: _Panel, softcap: float, scores: Array, first: int
+    layout: Layout, terms: int, panel: _Panel, softcap: float, scores: Array, first: int
 ) -> None:
     """Multiplies the codes as they are by int8 levels, as decoding's scan does."""
-    _unpack(layout, sketch, panel)
-    logits, quads, lanes = panel.logits, layout.coded // 4, len(scores) * BAND
+    logits, quads, lanes = panel.logits, terms // 4, len(scores) * BAND
     for quad in range(0, quads, MAX_QUADS):
         codes, levels = panel.codes[quad:], panel.levels[quad:]
         multiply_codes(
@@ -197,18 +193,20 @@ def _score_pages(
 
 
 @inline
-def _unpack(layout: Layout, sketch: int, panel: _Panel) -> None:
+def _unpack(layout: Layout, sketch: int, terms: int, panel: _Panel) -> None:
     header, words = memory(sketch, np.uint16), memory(sketch + layout.sketch_codes_at, np.int32)
     for at in range(0, layout.width, LANES):
         store(panel.mean, at, from_half(load(header, at)))
     for at in range(0, GROUP, LANES):
         store(panel.scales, at, read_cell_scales(layout, sketch, at))
-    for quad in range(len(panel.codes)):
-        line = load(words, quad * LANES)
-        store(panel.codes, (quad, 0), line & 0x03030303)
-        store(panel.codes, (quad, LANES), (line >> 2) & 0x03030303)
-        store(panel.codes, (quad, 2 * LANES), (line >> 4) & 0x03030303)
-        store(panel.codes, (quad, 3 * LANES), (line >> 6) & 0x03030303)
+    for quad in range(terms // 4):
+        low = 4 * quad >= layout.coded
+        line = load(words, LANES * (quad - low * layout.coded // 4))
+        mask = LOW_BITS if low else WHOLE_CODES
+        store(panel.codes, (quad, 0), line & mask)
+        store(panel.codes, (quad, LANES), (line >> 2) & mask)
+        store(panel.codes, (quad, 2 * LANES), (line >> 4) & mask)
+        store(panel.codes, (quad, 3 * LANES), (line >> 6) & mask)
 
 
 @inline
@@ -224,14 +222,19 @@ def _mean_logits(panel: _Panel, lane: int) -> Vec:
 
 
 @borrowing
-def _round_samples(layout: Layout, panel: _Panel, lanes: int) -> None:
+def _round_samples(layout: Layout, plan: Plan, terms: int, panel: _Panel, lanes: int) -> None:
     """Fills the levels, units and middles."""
-    slopes = panel.slopes
+    slopes = panel.slopes[:terms]
     for lane in range(0, lanes, LANES):
-        for at in range(len(slopes)):
-            channel = load(panel.q, (item(panel.channels, at), lane))
-            store(slopes, (at, 0), channel * broadcast(panel.gains, at))
-        rotate_lanes(slopes, layout.rotation)
+        for code in range(layout.coded):
+            channel, low = item(plan.channels, code), zeros()
+            slope = load(panel.q, (channel, lane)) * broadcast(plan.gains, code)
+            if item(plan.twin_gains, code):
+                twin = load(panel.q, (channel + CODED_BLOCK, lane))
+                low = twin * broadcast(plan.twin_gains, code) * 2 - slope
+            store(slopes, (code, 0), slope)
+            store(panel.slopes, (layout.coded + code, 0), low)
+        rotate_lanes(layout, slopes)
         peak, sums = zeros() + 1e-30, zeros()
         for at in range(0, len(slopes), 2):
             peak = larger(
@@ -239,14 +242,14 @@ def _round_samples(layout: Layout, panel: _Panel, lanes: int) -> None:
             )
         per_unit = splat(127, np.float32) / peak
         for quad in range(len(slopes) // 4):
-            word = splat(0, np.int32)
+            word, middle = splat(0, np.int32), 1.5 if 4 * quad < layout.coded else 0.5
             for byte in range(4):
                 biased = multiply_add(load(slopes, (4 * quad + byte, 0)), per_unit, ROUNDER)
                 word = word | (view(biased, np.int32) & 0xFF) << 8 * byte
-                sums = sums + (biased - ROUNDER)
+                sums = multiply_add(biased - ROUNDER, middle, sums)
             store(panel.levels, (quad, lane), word)
         store(panel.units, lane, peak * (1 / 127))
-        store(panel.middles, lane, sums * 1.5)
+        store(panel.middles, lane, sums)
 
 
 @inline

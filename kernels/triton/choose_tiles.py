@@ -9,7 +9,7 @@ from .. import tiles as tiling
 from ..tiles import Quota, TilePages, Tiles
 from .common import tuning
 from .launch import entry
-from .radix import among_lowest, kth_lowest, push
+from .radix import among_lowest, cut_lowest, push
 from .rank import share_floor
 from .sample import draw
 
@@ -62,7 +62,7 @@ def _choose_tiles(
     tl.store(counts + task, count)
     tl.debug_barrier()
 
-    last, ties = kth_lowest(keys, pages, count, 32, BLOCK)
+    last, ties = cut_lowest(keys, pages, count, 32, BLOCK)
     start, length, cut = 0, 0, 0  # the cut is the best rank that was left out
     while start < pages:
         page = start + tl.arange(0, BLOCK)

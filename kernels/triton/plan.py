@@ -1,4 +1,4 @@
-"""A sketch's plan: which channels are coded, and with what gains. A block has 64, and codes 32."""
+"""A sketch's plan: which channels are coded, and with what gains. A block has 64, and 32 codes."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,7 @@ from .. import layout
 from .codec import moments
 
 PLAN_BITS, GAIN_OCTAVES = tl.constexpr(layout.PLAN_BITS), tl.constexpr(layout.GAIN_OCTAVES)
-CONSTANT = tl.constexpr(layout.CONSTANT)
+CONSTANT, FLAT_RATIO = tl.constexpr(layout.CONSTANT), tl.constexpr(layout.FLAT_RATIO)
 WIDE, WIDER, FLIPS = map(tl.constexpr, (layout.WIDE, layout.WIDER, layout.FLIPS))
 
 
@@ -20,8 +20,10 @@ def coded_logs(keys: tl.tensor, start: int, L: tl.constexpr) -> tl.tensor:
     worth = (variance * (variance + mean * mean)).to(tl.int32, bitcast=True)
     other, earlier = tl.trans(worth), tl.arange(0, 64)[:, None] < tl.arange(0, 64)[None, :]
     ahead = (other > worth) | ((other == worth) & earlier)
-    coded = (tl.sum(ahead.to(tl.int32), 0, keep_dims=True) < count).to(tl.int32)
-    return coded * deviation.to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32)
+    better = tl.sum(ahead.to(tl.int32), 0, keep_dims=True) < count
+    excess = tl.sum(variance.to(tl.float64) * tl.where(better, 1, -FLAT_RATIO), 1, keep_dims=True)
+    coded = tl.where(excess < 0, 1, 0) * (start + 64 <= L.width) + better.to(tl.int32) != 0
+    return tl.where(coded, deviation.to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32), 0)
 
 
 @triton.jit
@@ -44,8 +46,14 @@ def gains(plan: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def is_flat(plan: tl.tensor) -> tl.tensor:
+    """[blocks, 1], for a plan [blocks, 64]."""
+    return tl.min(plan, 1, keep_dims=True) != 0
+
+
+@triton.jit
 def coded_channels(plan: tl.tensor) -> tl.tensor:
-    """int32 [blocks * 32], for a plan [blocks, 64]."""
+    """int32 [blocks * 32]: the first 32 of each block."""
     counts = tl.cumsum((plan != 0).to(tl.int32), 1)[:, None, :]
     within = tl.sum((counts <= tl.arange(0, 32)[None, :, None]).to(tl.int32), 2)
     return tl.ravel(64 * tl.arange(0, plan.shape[0])[:, None] + within)
@@ -54,7 +62,8 @@ def coded_channels(plan: tl.tensor) -> tl.tensor:
 @triton.jit
 def unrotation(plan: tl.tensor, L: tl.constexpr) -> tl.tensor:
     """float16 [blocks, 32, 64] of 0, 1 and -1, for a plan [blocks, 64]: it takes rotated coded
-    channels back to their places. Its transpose picks them out and rotates them."""
+    channels back to their places. Its transpose picks them out and rotates them. It holds both
+    halves of a flat block, side by side."""
     slot = (tl.cumsum((plan != 0).to(tl.int32), 1) - 1)[:, None, :] & 31
     row = tl.arange(0, 32)[None, :, None]
     common = row & slot & (L.rotation - 1)

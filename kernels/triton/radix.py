@@ -7,13 +7,13 @@ from .common import both_sums
 
 
 @triton.jit
-def kth_lowest(
+def cut_lowest(
     keys: tl.tensor, count: tl.tensor, k: tl.tensor, bits: int, BLOCK: tl.constexpr
 ) -> tl.tuple:
-    """The k-th lowest key, and how many keys equal to it are among the k lowest.
+    """A cut that leaves the k lowest keys, and the most of those that may equal it.
 
-    Each pass fixes one byte of the answer from a histogram. Keys are not negative, and those
-    wider than `bits`, a multiple of 8, are ignored.
+    Each pass fixes one byte of it from a histogram, until no bin has to be split. Keys are not
+    negative, and those wider than `bits`, a multiple of 8, are ignored.
     """
     prefix = tl.zeros((), keys.dtype.element_ty)
     shift = tl.zeros((), tl.int32) + bits
@@ -27,9 +27,12 @@ def kth_lowest(
             running = (index < count) & (key >> 8 == prefix)
             histogram += tl.histogram((key & 255).to(tl.int32), 256, mask=running)
             start += BLOCK
-        below = tl.cumsum(histogram, 0) < k
-        digit, lower = both_sums(below.to(tl.int32), tl.where(below, histogram, 0))
-        prefix, k = prefix << 8 | digit, k - lower
+        reached = tl.cumsum(histogram, 0)
+        flags = (reached < k).to(tl.int32) + 512 * (reached == k).to(tl.int32)  # two counts in one
+        bins, lower = both_sums(flags, tl.where(reached < k, histogram, 0))
+        prefix, k = prefix << 8 | bins % 512, k - lower
+        if bins >= 512:
+            prefix, shift = (prefix << shift) + ((tl.full((), 1, prefix.dtype) << shift) - 1), 0
     return prefix, k
 
 

@@ -39,7 +39,7 @@ def grade(store: StoreBuffers, selection: Selection) -> None:
         selection.step.entries,
         visible,
         estimate.scores,
-        estimate.group_scores,
+        estimate.stretch_scores,
         selection.past.history,
         ranking.weights,
         ranking.ranks,
@@ -56,6 +56,7 @@ def grade(store: StoreBuffers, selection: Selection) -> None:
         members,
         block_g,
         min(4096 // per_page, rule.SPAN),
+        rule.stretch_groups(store.layout),
         **tuning(8, 255),
     )
 
@@ -87,7 +88,7 @@ def _grade(
     entries: tl.tensor,
     visible: tl.tensor,
     scores: tl.tensor,
-    group_scores: tl.tensor,
+    stretch_scores: tl.tensor,
     history: tl.tensor,
     weights: tl.tensor,
     grades: tl.tensor,
@@ -104,6 +105,7 @@ def _grade(
     MEMBERS: tl.constexpr,
     BLOCK_G: tl.constexpr,
     BLOCK: tl.constexpr,
+    STRETCH: tl.constexpr,
 ) -> None:
     """Only a call's first query knows the pages that it sticks to, so only its grades count that.
     Its programs also clear the call's bits of the history, and its weights."""
@@ -117,8 +119,9 @@ def _grade(
         return
     member = tl.arange(0, BLOCK_G)[:, None]
     rows, real = query * MEMBERS + member, member < tl.where(weighed, MEMBERS, 0)
-    masses = group_scores + rows * (groups + 1)
-    peak, share = _normalisers(masses, tl.where(weighed, sealed, 0), groups, real, BLOCK)
+    masses = stretch_scores + rows * (1 + tl.cdiv(groups, STRETCH))
+    stretches = tl.where(weighed, tl.cdiv(sealed, STRETCH), 0)
+    peak, share = _normalisers(masses, stretches, real, BLOCK // 2)
     scores += rows * (groups * L.group_pages + 1)
     weights, grades, history = (
         weights + query * (room + 2),
@@ -126,7 +129,7 @@ def _grade(
         history + (row * HEADS + asked % HEADS) * room,
     )
     if span == 0:
-        window = tl.exp2(tl.load(masses + groups, real, 0.0) - peak) * share
+        window = tl.exp2(tl.load(masses, real, 0.0) - peak) * share
         tl.store(weights + room, tl.sum(tl.where(share > 0, 1 - window, 0.0)))
         floor = share_floor(threshold, sealed * L.group_pages)
         if weighed:
@@ -170,15 +173,15 @@ def _grade(
 
 @triton.jit
 def _normalisers(
-    masses: tl.tensor, count: tl.tensor, room: int, real: tl.tensor, BLOCK: tl.constexpr
+    masses: tl.tensor, count: tl.tensor, real: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tuple:
-    """Each head's softmax over its groups and the window. A head with a NaN gets a share of 0."""
-    peak = tl.load(masses + room, real, 0.0)
+    """Each head's softmax over the window and its stretches. One with a NaN gets a share of 0."""
+    peak = tl.load(masses, real, 0.0)
     mass = tl.full(peak.shape, 1.0, tl.float32)
     start = 0
     while start < count:
-        group = start + tl.arange(0, BLOCK)[None, :]
-        score = tl.load(masses + group, real & (group < count), LOWEST)
+        stretch = start + tl.arange(0, BLOCK)[None, :]
+        score = tl.load(masses + 1 + stretch, real & (stretch < count), LOWEST)
         higher = tl.maximum(peak, tl.max(score, 1, keep_dims=True))
         mass = mass * tl.exp2(peak - higher) + tl.sum(tl.exp2(score - higher), 1, keep_dims=True)
         peak = higher

@@ -12,7 +12,7 @@ from .. import policy
 from ..buffers import PoolBuffers, Selection
 from .common import read_entry, tuning
 from .launch import entry
-from .radix import among_lowest, kth_lowest, push
+from .radix import among_lowest, cut_lowest, push
 
 CLOCK, LRFU = tl.constexpr(policy.CLOCK), tl.constexpr(policy.LRFU)
 IN_USE, RECENCY_SPAN = tl.constexpr(policy.IN_USE), tl.constexpr(policy.RECENCY_SPAN)
@@ -109,7 +109,7 @@ def _resolve(
         if loads > 0:
             _rank(page_in, used, scores, cursor, slots, ranks)
             tl.debug_barrier()
-            cut, ties = kth_lowest(ranks, slots, loads, 64, BLOCK)
+            cut, ties = cut_lowest(ranks, slots, loads, 64, BLOCK)
             _list_victims(ranks, slots, cut, ties)
             tl.debug_barrier()
             _replace_in_order(missed, loads, maps, ranks + slots, ranks + 2 * slots)

@@ -23,14 +23,15 @@ from .common import (
     tuning,
 )
 from .launch import entry
-from .plan import coded_channels, gains, rotated, split_mean
+from .masses import add_up_stretch, weigh_window
+from .plan import coded_channels, gains, is_flat, rotated, split_mean
 from .scan_latent import scan_latent
 from .sketch import load_scales
-from .window_mass import weigh_window
 
 WARPS = tl.constexpr(4)  # and so groups at a time
-STRETCH = tl.constexpr(layout.RUN)  # groups to a program
+STRETCH = tl.constexpr(layout.RUN)  # as `stretch_groups` has it
 STAGES = tl.constexpr(2)  # of the loop's pipeline
+WHOLE_CODES, LOW_BITS = tl.constexpr(layout.WHOLE_CODES), tl.constexpr(layout.LOW_BITS)
 
 
 def code_type() -> tl.dtype:
@@ -52,7 +53,7 @@ def scan(store: StoreBuffers, query: Query, selection: Selection) -> None:
         selection.step.entries,
         store.table,
         estimate.scores,
-        estimate.group_scores,
+        estimate.stretch_scores,
         query.q.stride(),
         query.scale * layout.LOG2_E,
         query.softcap * layout.LOG2_E,
@@ -77,7 +78,7 @@ def _scan(
     entries: tl.tensor,
     table: tl.tensor,
     scores: tl.tensor,
-    group_scores: tl.tensor,
+    stretch_scores: tl.tensor,
     q_strides: tl.tuple,
     scale: float,
     softcap: float,
@@ -105,21 +106,24 @@ def _scan(
     queries = load_queries(q, q_strides[1], q_strides[3], L, MEMBERS, BLOCK_G, BLOCK_W)
     member, pages = tl.arange(0, BLOCK_G), groups * L.group_pages
     rows = (asked * tokens + token) * MEMBERS + member
-    scores, group_scores = scores + rows * (pages + 1), group_scores + rows * (groups + 1)
+    scores += rows * (pages + 1)
+    stretch_scores += rows * tl.num_programs(0)
     if first < 0:
         keys = window + (row * HEADS + head) * 2 * WINDOW * L.width
         weight = weigh_window(queries.to(DOT), keys, cells, scale, softcap, L, CAPPED)
         tl.store(scores + pages, weight, member < MEMBERS)
-        tl.store(group_scores + groups, weight, member < MEMBERS)
+        tl.store(stretch_scores, weight, member < MEMBERS)
         return
-    stretch, out = (table + row * groups * 2, head, first, sealed), (scores, group_scores)
+    stretch = table + row * groups * 2, head, first, sealed
     done, queries = 0, queries.to(tl.float32) * scale
     while done < STRETCH:  # once, unless the groups were sealed by several sequences
         planner = _sketches(stretch, done, L)
         planned = _planned_queries(q, q_strides, scale, planner, L, MEMBERS, BLOCK_G, BLOCK_W)
         done = _weigh_stretch(
-            queries, planned, stretch, done, softcap, out, L, MEMBERS, CAPPED, CODE
+            queries, planned, stretch, done, softcap, scores, L, MEMBERS, CAPPED, CODE
         )
+    mass = add_up_stretch(scores, member < MEMBERS, first, sealed, L, STRETCH)
+    tl.store(stretch_scores + tl.program_id(0), mass, member < MEMBERS)
 
 
 @triton.jit
@@ -140,18 +144,39 @@ def _planned_queries(
     BLOCK_G: tl.constexpr,
     BLOCK_W: tl.constexpr,
 ) -> tl.tuple:
-    """A sketch's plan; and under it, the rotated queries as whole levels within int8, what a level
-    of 1 stands for, and the product that codes of 1.5 would give."""
+    """A sketch's plan; and under it, the rotated queries as whole levels within int8 for the codes
+    and for their low bits, what a level of 1 stands for, and the product at the codes' middle."""
     means, channel = pointer(sketch, tl.int16), tl.arange(0, BLOCK_W)
     plan = split_mean(tl.load(means + channel, channel < L.width, 0))[1]
-    coded = coded_channels(tl.reshape(plan, (BLOCK_W // 64, 64)))[None, :]
-    member, real = tl.arange(0, BLOCK_G)[:, None], coded < L.head_dim
-    picked = tl.load(q + member * strides[1] + coded * strides[3], real & (member < MEMBERS), 0.0)
-    slopes = picked.to(tl.float32) * scale * gains(split_mean(tl.load(means + coded, real, 0))[1])
-    slopes = rotated(slopes, L)
-    unit = tl.maximum(tl.max(tl.abs(slopes), 1), 1e-30) * (1 / 127)
-    levels = rounded(slopes * (1 / unit)[:, None])
-    return plan, levels, unit, 1.5 * unit * tl.sum(levels, 1)
+    blocks = tl.reshape(plan, (BLOCK_W // 64, 64))
+    coded = coded_channels(blocks)[None, :]
+    flat = tl.ravel(tl.broadcast_to(is_flat(blocks), (BLOCK_W // 64, 32)))[None, :]
+    slopes = _slopes(q, strides, means, coded, True, L, MEMBERS, BLOCK_G) * scale
+    lows, any_flat = tl.zeros_like(slopes), tl.max(flat.to(tl.int32)) != 0
+    if any_flat:
+        twins = _slopes(q, strides, means, coded + 32, flat, L, MEMBERS, BLOCK_G) * scale
+        lows = tl.where(flat, 2 * twins - slopes, 0.0)
+    unit = tl.maximum(tl.max(tl.maximum(tl.abs(slopes), tl.abs(lows)), 1), 1e-30) * (1 / 127)
+    levels, lows = rounded(slopes * (1 / unit)[:, None]), rounded(lows * (1 / unit)[:, None])
+    return plan, (levels, lows, any_flat), unit, unit * tl.sum(1.5 * levels + 0.5 * lows, 1)
+
+
+@triton.jit
+def _slopes(
+    q: tl.tensor,
+    strides: tl.tuple,
+    means: tl.tensor,
+    channel: tl.tensor,
+    wanted: tl.tensor,
+    L: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    BLOCK_G: tl.constexpr,
+) -> tl.tensor:
+    """Those channels of the queries, times their gains and rotated."""
+    member, real = tl.arange(0, BLOCK_G)[:, None], wanted & (channel < L.head_dim)
+    picked = tl.load(q + member * strides[1] + channel * strides[3], real & (member < MEMBERS), 0.0)
+    plan = split_mean(tl.load(means + channel, real, 0))[1]
+    return rotated(picked.to(tl.float32) * gains(plan), L)
 
 
 @triton.jit
@@ -161,7 +186,7 @@ def _weigh_stretch(
     stretch: tl.tuple,
     done: tl.tensor,
     softcap: float,
-    out: tl.tuple,
+    scores: tl.tensor,
     L: tl.constexpr,
     MEMBERS: tl.constexpr,
     CAPPED: tl.constexpr,
@@ -189,39 +214,61 @@ def _weigh_stretch(
         masses = tl.sum(tl.reshape(shares, (WARPS, L.group_pages, L.page, BLOCK_G)), 2)
         wanted = ((group < stretch[3]) & ~differs)[:, None] & (member[None, :] < MEMBERS)
         page = group[:, None, None] * L.group_pages + tl.arange(0, L.group_pages)[None, :, None]
-        scores = peak[:, None, :] + tl.log2(masses)
-        tl.store(out[0][None, None, :] + page, scores, wanted[:, None, :])
-        tl.store(out[1][None, :] + group[:, None], peak + tl.log2(tl.sum(masses, 1)), wanted)
+        logs = peak[:, None, :] + tl.log2(masses)
+        tl.store(scores[None, None, :] + page, logs, wanted[:, None, :])
     return tl.min(following)
 
 
 @triton.jit
 def _code_sums(
-    sketches: tl.tensor, levels: tl.tensor, L: tl.constexpr, CODE: tl.constexpr
+    sketches: tl.tensor, planned: tl.tuple, L: tl.constexpr, CODE: tl.constexpr
 ) -> tl.tensor:
     """[groups, GROUP, heads]. Cells are the tall side of the dot, so few lanes go to padding."""
-    levels = tl.broadcast_to(levels[None], (WARPS, levels.shape[0], levels.shape[1]))
+    levels, lows, any_flat = planned
     if tl.int8 == CODE:
-        codes = _load_codes(sketches, tl.arange(0, levels.shape[2] // 4), L)
-        sums = tl.dot(codes, tl.permute(levels.to(tl.int8), (0, 2, 1))).to(tl.float32)
-    else:  # 32 channels at a time, which fit the shared memory of an older GPU
-        PARTS: tl.constexpr = levels.shape[2] // 32
-        parts = tl.reshape(levels, (WARPS, levels.shape[1], PARTS, 32))
-        sums = tl.zeros((WARPS, GROUP, levels.shape[1]), tl.float32)
-        for part in tl.static_range(PARTS):
-            own = tl.sum(tl.where(tl.arange(0, PARTS)[None, None, :, None] == part, parts, 0.0), 2)
-            codes = _load_codes(sketches, 8 * part + tl.arange(0, 8), L).to(tl.float16)
-            sums = tl.dot(codes, tl.permute(own.to(tl.float16), (0, 2, 1)), sums)
-    return sums
+        packed = _load_codes(sketches, tl.arange(0, levels.shape[1] // 4), L)
+        sums = tl.dot(_unpacked(packed, WHOLE_CODES), _for_each_warp(levels.to(tl.int8)))
+        if any_flat:
+            low_bits = _unpacked(packed, LOW_BITS)
+            sums = tl.dot(low_bits, _for_each_warp(lows.to(tl.int8)), sums, out_dtype=tl.int32)
+    else:  # 32 codes at a time, which fit the shared memory of an older GPU
+        sums = tl.zeros((WARPS, GROUP, levels.shape[0]), tl.float32)
+        for part in tl.static_range(levels.shape[1] // 32):
+            packed = _load_codes(sketches, 8 * part + tl.arange(0, 8), L)
+            codes = _unpacked(packed, WHOLE_CODES).to(tl.float16)
+            sums = tl.dot(codes, _for_each_warp(_part(levels, part)), sums)
+            if any_flat:
+                low_bits = _unpacked(packed, LOW_BITS).to(tl.float16)
+                sums = tl.dot(low_bits, _for_each_warp(_part(lows, part)), sums)
+    return sums.to(tl.float32)
+
+
+@triton.jit
+def _part(levels: tl.tensor, PART: tl.constexpr) -> tl.tensor:
+    parts = tl.reshape(levels, (levels.shape[0], levels.shape[1] // 32, 32))
+    wanted = tl.arange(0, parts.shape[1])[None, :, None] == PART
+    return tl.sum(tl.where(wanted, parts, 0.0), 1).to(tl.float16)
+
+
+@triton.jit
+def _for_each_warp(levels: tl.tensor) -> tl.tensor:
+    """[heads, codes] as the right side of a batched dot."""
+    each = tl.broadcast_to(levels[None], (WARPS, levels.shape[0], levels.shape[1]))
+    return tl.permute(each, (0, 2, 1))
 
 
 @triton.jit
 def _load_codes(sketches: tl.tensor, quads: tl.tensor, L: tl.constexpr) -> tl.tensor:
-    """int8 [groups, GROUP, 4 * quads]."""
+    """int32 [groups, 16, quads]."""
     quad, lane = quads[None, None, :], tl.arange(0, 16)[None, :, None]
     words = pointer(sketches + L.sketch_codes_at, tl.int32)[:, None, None] + quad * 16 + lane
-    packed = tl.load(words, quad < L.coded // 4, 0)
-    fours = (packed[:, None, :, :] >> 2 * tl.arange(0, 4)[None, :, None, None]) & 0x03030303
+    return tl.load(words, quad < L.coded // 4, 0)
+
+
+@triton.jit
+def _unpacked(packed: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
+    """int8 [groups, GROUP, 4 * quads]."""
+    fours = (packed[:, None, :, :] >> 2 * tl.arange(0, 4)[None, :, None, None]) & MASK
     even = tl.join(fours.to(tl.int8), (fours >> 16).to(tl.int8))
     odd = tl.join((fours >> 8).to(tl.int8), (fours >> 24).to(tl.int8))
-    return tl.reshape(tl.join(even, odd), (sketches.shape[0], GROUP, 4 * quads.shape[0]))
+    return tl.reshape(tl.join(even, odd), (packed.shape[0], GROUP, 4 * packed.shape[2]))

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from .. import layout
 from ..buffers import Query, Selection, StoreBuffers
+from ..rule import stretch_groups
 from .common import (
     GROUP,
     LOWEST,
@@ -22,22 +23,21 @@ from .common import (
 )
 from .latent import row_products, sketch_products
 from .launch import entry
-
-STRETCH = tl.constexpr(4)  # groups to a program
+from .masses import add_up_stretch
 
 
 def scan_latent(store: StoreBuffers, query: Query, selection: Selection) -> None:
     estimate, groups = selection.estimate, store.table.shape[1]
     batch, heads, tokens, members, _ = estimate.scores.shape
     block = min(max(power_of_two(members), 16), 16 if query.q.dtype == torch.float32 else 64)
-    grid = -(-groups // STRETCH.value) + 1, tokens, batch * heads * -(-members // block)
+    grid = estimate.stretch_scores.shape[4], tokens, batch * heads * -(-members // block)
     _scan_latent[grid](
         query.q,
         store.window,
         selection.step.entries,
         store.table,
         estimate.scores,
-        estimate.group_scores,
+        estimate.stretch_scores,
         query.q.stride(),
         query.scale * layout.LOG2_E,
         query.softcap * layout.LOG2_E,
@@ -49,6 +49,7 @@ def scan_latent(store: StoreBuffers, query: Query, selection: Selection) -> None
         CAPPED=bool(query.softcap),
         DOT=dot_type(query.q.dtype),
         BLOCK_G=block,
+        STRETCH=stretch_groups(store.layout),
         **tuning(4, 255),
     )
 
@@ -60,7 +61,7 @@ def _scan_latent(
     entries: tl.tensor,
     table: tl.tensor,
     scores: tl.tensor,
-    group_scores: tl.tensor,
+    stretch_scores: tl.tensor,
     q_strides: tl.tuple,
     scale: float,
     softcap: float,
@@ -72,6 +73,7 @@ def _scan_latent(
     CAPPED: tl.constexpr,
     DOT: tl.constexpr,
     BLOCK_G: tl.constexpr,
+    STRETCH: tl.constexpr,
 ) -> None:
     """For a block of heads, program 0 weighs the window, and each other a stretch of groups."""
     BLOCKS: tl.constexpr = (MEMBERS + BLOCK_G - 1) // BLOCK_G
@@ -87,7 +89,8 @@ def _scan_latent(
     real, rows = member < MEMBERS, (asked * tokens + token) * MEMBERS + member
     q += batch * q_strides[0] + token * q_strides[2]
     queries = q + (head * MEMBERS + member) * q_strides[1]
-    scores, group_scores = scores + rows * (pages + 1), group_scores + rows * (groups + 1)
+    scores += rows * (pages + 1)
+    stretch_scores += rows * tl.num_programs(0) + tl.program_id(0)
     if group < 0:
         keys = window + (row * HEADS + head) * 2 * WINDOW * L.width
         peak, mass = tl.full((BLOCK_G,), LOWEST, tl.float32), tl.zeros((BLOCK_G,), tl.float32)
@@ -102,10 +105,10 @@ def _scan_latent(
             peak = higher
             first += GROUP
         tl.store(scores + pages, peak + tl.log2(mass), real)
-        tl.store(group_scores + groups, peak + tl.log2(mass), real)
+        tl.store(stretch_scores, peak + tl.log2(mass), real)
         return
-    table, end = table + row * groups * 2, tl.minimum(group + STRETCH, sealed)
-    while group < end:
+    table, start = table + row * groups * 2, group
+    while group < tl.minimum(start + STRETCH, sealed):
         sketch = digest_address(table, head, group, True, L) + L.sketch_at
         products = sketch_products(queries, q_strides[3], real, sketch, L, DOT)
         logits = capped(products * scale, softcap, CAPPED)
@@ -113,5 +116,5 @@ def _scan_latent(
         shares = tl.reshape(tl.exp2(logits - top[:, None]), (BLOCK_G, L.group_pages, L.page))
         masses, page = tl.sum(shares, 2), group * L.group_pages + tl.arange(0, L.group_pages)
         tl.store(scores[:, None] + page[None, :], top[:, None] + tl.log2(masses), real[:, None])
-        tl.store(group_scores + group, top + tl.log2(tl.sum(masses, 1)), real)
         group += 1
+    tl.store(stretch_scores, add_up_stretch(scores, real, start, sealed, L, STRETCH), real)

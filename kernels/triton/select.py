@@ -9,7 +9,7 @@ from .. import layout
 from ..buffers import Selection, StoreBuffers
 from .common import query_cells, read_entry, sealed_groups, tuning
 from .launch import entry
-from .radix import among_lowest, kth_lowest, push
+from .radix import among_lowest, cut_lowest, push
 from .rank import GRADES, SPAN, candidates, grade, history_bit, most_pages
 from .sample import boost, drawn, emphasis_rate
 
@@ -117,15 +117,17 @@ def _select(
         cut, ties = tl.full((), TOP_RANK, tl.int32), count
         if weighed:
             quota = tl.minimum(tl.maximum(above, least), most)
-            cut, ties = kth_lowest(ranks, count, quota, 32, BLOCK)
+            cut = floor.to(tl.int32, bitcast=True) ^ TOP_RANK
+            if quota != above:
+                cut, ties = cut_lowest(ranks, count, quota, 32, BLOCK)
 
-        start, taken, left_out = 0, 0, tl.load(own + room)
+        start, taken, last, left_out = 0, 0, 0, tl.load(own + room)
         while start < count:
             index = start + tl.arange(0, BLOCK)
             page = tl.load(listed + index, index < count, 0)
-            take, ties = among_lowest(
-                tl.load(ranks + index, index < count, 0), index < count, cut, ties
-            )
+            rank = tl.load(ranks + index, index < count, 0)
+            take, ties = among_lowest(rank, index < count, cut, ties)
+            last = tl.maximum(tl.max(tl.where(take, rank, 0)), last)
             weight, bits = tl.load(own + page, take, 0.0), tl.load(history + page, take, 0)
             push(boosts + query * most_chosen, taken, tl.where(rate > 0, weight, 0.0), take)
             taken = push(chosen + query * most_chosen, taken, page, take)
@@ -137,7 +139,7 @@ def _select(
             start += BLOCK
         tl.debug_barrier()
         tl.store(chosen_counts + query, taken)
-        cut_rank = tl.maximum((cut ^ TOP_RANK).to(tl.float32, bitcast=True), 1e-30)
+        cut_rank = tl.maximum((last ^ TOP_RANK).to(tl.float32, bitcast=True), 1e-30)
         if rate > 0:
             boost(
                 boosts + query * most_chosen,

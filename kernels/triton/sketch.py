@@ -6,10 +6,11 @@ from ..buffers import StoreBuffers
 from .codec import decode, moments
 from .common import GROUP, digest_address, header_address, page_address, pointer, rounded, tuning
 from .launch import entry
-from .plan import CONSTANT, PLAN_BITS, coded_logs, gains, make_plan, split_mean, unrotation
+from .plan import CONSTANT, PLAN_BITS, coded_logs, gains, is_flat, make_plan, split_mean, unrotation
 
 NO_SKETCH, RUN, STEPS = map(tl.constexpr, (layout.NO_SKETCH, layout.RUN, layout.STEPS))
 SCALE_SHIFT, LOWEST_SCALE = tl.constexpr(layout.SCALE_SHIFT), tl.constexpr(layout.LOWEST_SCALE)
+SIGN_WEIGHT = tl.constexpr(layout.SIGN_WEIGHT)
 HALF_STEP = tl.constexpr(1 << layout.SCALE_SHIFT - 1)  # between two scales
 
 
@@ -30,9 +31,10 @@ def sketch_group(table: tl.tensor, head: tl.tensor, group: tl.tensor, L: tl.cons
     """Three passes, 64 channels at a time: for the plan, for the gaps' lengths, and for codes."""
     sketch = digest_address(table, head, group, True, L) + L.sketch_at
     means = pointer(sketch, tl.int16) + tl.arange(0, 64)[None, :]
-    varying, sums = 0, 0
+    channels, varying, sums = 0, 0, 0
     for start in range(0, L.width, 64):
         logs = coded_logs(_keys(table, head, group - group % RUN, start, L), start, L)
+        channels += tl.sum((logs != 0).to(tl.int32))
         varying += tl.sum((logs > CONSTANT).to(tl.int32))
         sums += tl.sum(tl.where(logs > CONSTANT, logs, 0))
         # They wait where the mean will be.
@@ -52,7 +54,7 @@ def sketch_group(table: tl.tensor, head: tl.tensor, group: tl.tensor, L: tl.cons
         whole_energy += tl.sum(gaps * gaps, 1)
     tl.debug_barrier()
 
-    step = tl.maximum(tl.sqrt(energy / L.coded).to(tl.float32), 1e-30) * (1 / STEPS)
+    step = tl.maximum(tl.sqrt(energy / channels).to(tl.float32), 1e-30) * (1 / STEPS)
     overlap = tl.zeros((GROUP,), tl.float32)
     for start in range(0, L.width, 64):
         bits = tl.load(means + start, start + tl.arange(0, 64)[None, :] < L.width, 0)
@@ -60,11 +62,9 @@ def sketch_group(table: tl.tensor, head: tl.tensor, group: tl.tensor, L: tl.cons
         whole = rounded(
             tl.div_rn(tl.where(plan != 0, gaps, 0.0), tl.broadcast_to(step[:, None], gaps.shape))
         )
-        # Small whole numbers times 1 or -1 are exact on tensor cores.
-        spread = tl.dot(whole.to(tl.float16), tl.trans(tl.reshape(unrotation(plan, L), (32, 64))))
-        far = (spread * spread >= STEPS * STEPS * L.rotation).to(tl.int32)
-        overlap += tl.sum(tl.abs(spread) * (far.to(tl.float32) + 0.5), 1)
-        _store_codes(sketch, tl.where(spread >= 0, 2 + far, 1 - far), start // 2, L)
+        codes, own_overlap = _encode(whole.to(tl.float16), plan, L)
+        overlap += own_overlap
+        _store_codes(sketch, codes, start // 2, L)
     stood_for = tl.sqrt(energy * whole_energy)
     scales = stood_for / (tl.maximum(overlap, 1.0).to(tl.float64) * step.to(tl.float64))
     nearest = (scales.to(tl.float32).to(tl.int32, bitcast=True) + HALF_STEP) >> SCALE_SHIFT
@@ -87,6 +87,20 @@ def _gaps(keys: tl.tensor, bits: tl.tensor) -> tl.tensor:
     """From the mean in those bits, divided by their gains."""
     mean, plan = split_mean(bits)
     return (keys - mean) * tl.div_rn(tl.full(plan.shape, 1.0, tl.float32), gains(plan))
+
+
+@triton.jit
+def _encode(whole: tl.tensor, plan: tl.tensor, L: tl.constexpr) -> tl.tuple:
+    """One block's codes, and their products with its gaps. Small whole numbers times 1 or -1 are
+    exact on tensor cores."""
+    rotation, flat = tl.trans(tl.reshape(unrotation(plan, L), (32, 64))), is_flat(plan)
+    twins = flat & (tl.arange(0, 64)[None, :] >= 32)
+    first = tl.dot(tl.where(twins, 0.0, whole), rotation)
+    second = tl.dot(tl.where(twins, whole, 0.0), rotation)
+    high, far = first >= 0, first * first >= STEPS * STEPS * L.rotation
+    codes = 2 * high.to(tl.int32) + tl.where(flat, second >= 0, far == high).to(tl.int32)
+    weights = tl.where(flat, SIGN_WEIGHT, far.to(tl.float32) + 0.5)
+    return codes, tl.sum((tl.abs(first) + tl.abs(second)) * weights, 1)
 
 
 @triton.jit
@@ -121,7 +135,11 @@ def decode_sketch(
     words = pointer(sketch + L.sketch_codes_at, tl.int32) + quad * 16 + cell % 16
     fours = tl.load(words, quad < L.coded // 4, 0) >> 2 * (cell // 16)
     codes = (fours[:, :, :, None] >> 8 * tl.arange(0, 4)[None, None, None, :]) & 3
-    spread = (tl.reshape(codes, (BLOCKS, GROUP, 32)).to(tl.float32) - 1.5).to(tl.float16)
-    gaps = tl.dot(spread, unrotation(tl.reshape(plan, (BLOCKS, 64)), L))
+    codes, blocks = tl.reshape(codes, (BLOCKS, GROUP, 32)), tl.reshape(plan, (BLOCKS, 64))
+    back, flat = unrotation(blocks, L), is_flat(blocks)[:, :, None]
+    twins = flat & (tl.arange(0, 64)[None, None, :] >= 32)
+    gaps = tl.dot(codes.to(tl.float16) - 1.5, tl.where(twins, 0.0, back))
+    back = tl.where(twins, 2 * back, tl.where(flat, -back, 0.0))
+    gaps = tl.dot((codes & 1).to(tl.float16) - 0.5, back, gaps)
     gaps = tl.reshape(tl.permute(gaps, (1, 0, 2)), (GROUP, BLOCK_W))
     return mean + gaps * load_scales(sketch, L)[:, None] * gains(plan)

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._base.options import Options
 from .._base.tensors import tensor_bytes
 from ..kernels.buffers import Call, Choice, Estimate, Misses, Past, Ranking, Selection, Step
-from ..kernels.rule import GRADES, SPAN, room_for_pages
+from ..kernels.rule import GRADES, SPAN, room_for_pages, stretch_groups
 from .store import Store
 
 _SPLIT_CELLS = 128
@@ -47,10 +47,10 @@ def allocate(
         shape = (entries, marked, tokens, store.room)
         visible = torch.empty(shape, dtype=torch.uint8, device=store.device)
     rule = options.rule(store.layout)._replace(first_head=store.first_head)
-    groups = pages // store.layout.group_pages
-    scores, group_scores = (
+    stretches = -(-store.table.shape[1] // stretch_groups(store.layout))
+    scores, stretch_scores = (
         per_pool(tokens, members, count + 1 if budget else 1, dtype=torch.float32)
-        for count in (pages, groups)
+        for count in (pages, stretches)
     )
     weights, nearness = (per_pool(pages, dtype=torch.float32) for _ in range(2))
     boosts = per_pool(tokens, most, dtype=torch.float32)
@@ -59,7 +59,7 @@ def allocate(
         rule,
         step,
         past,
-        Estimate(scores, group_scores),
+        Estimate(scores, stretch_scores),
         Ranking(
             per_pool(tokens, pages + 2, dtype=torch.float32),
             per_pool(tokens, pages),

@@ -1,4 +1,4 @@
-"""The exact mass of a query's window, which shares each softmax with the sketched pages."""
+"""The parts of a query's softmax: the exact mass of its window, and that of a stretch's pages."""
 
 import triton
 import triton.language as tl
@@ -32,3 +32,21 @@ def weigh_window(
         )
         start += TILE
     return peak + tl.log2(mass)
+
+
+@triton.jit
+def add_up_stretch(
+    scores: tl.tensor,
+    real: tl.tensor,
+    first: tl.tensor,
+    sealed: tl.tensor,
+    L: tl.constexpr,
+    STRETCH: tl.constexpr,
+) -> tl.tensor:
+    """log2 of the mass of the groups from `first` on, whose pages this program has just scored.
+    `scores` points at each head's."""
+    tl.debug_barrier()
+    page = first * L.group_pages + tl.arange(0, STRETCH * L.group_pages)[None, :]
+    own = tl.load(scores[:, None] + page, real[:, None] & (page < sealed * L.group_pages), LOWEST)
+    peak = tl.max(own, 1)
+    return peak + tl.log2(tl.sum(tl.exp2(own - peak[:, None]), 1))
