@@ -46,6 +46,24 @@ def test_logits_are_unbiased_and_near_however_a_model_scales_its_channels(gain):
     assert (ours - exact).std() < 0.45 * exact.std()
 
 
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_flat_block_sees_a_key_that_stands_out_in_any_channel(dim):
+    """Codes for half of its channels would miss half of these keys. Signs count for 0.8."""
+    k, q, cells = torch.randn(GROUPS * GROUP, dim), torch.eye(dim), GROUP + 3 * torch.arange(dim)
+    k[cells, torch.arange(dim)] = 30
+    torch.testing.assert_close(
+        estimated(q, k)[:, cells].diagonal(), torch.full([dim], 24.0), atol=6, rtol=0
+    )
+
+
+def test_each_block_of_a_head_is_flat_or_not_by_itself():
+    """As where only a part of the head is rotary."""
+    k, q = torch.cat([keys(64), torch.randn(GROUPS * GROUP, 64)], 1), torch.eye(128)
+    ours, exact = (x.unflatten(1, (GROUPS, -1)) for x in (estimated(q, k), q @ k.T))
+    seen = (ours - ours.mean(2, keepdim=True)).mul(exact).mean((1, 2)) > 0.3
+    assert seen.tolist() == [True, False] * 32 + [True] * 64
+
+
 def test_a_narrow_channel_with_a_large_mean_gets_codes():
     k, q = keys(64), torch.eye(64)[9:10]
     k[:, 9] += 20

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from kvstream_torch.kernels.backend import load_kernels
 from kvstream_torch.kernels.buffers import Query, Step
-from kvstream_torch.kernels.layout import sealed_groups
+from kvstream_torch.kernels.layout import PLAN_BITS, sealed_groups
 from tests.helpers import (
     TRITON,
     decode,
@@ -81,6 +81,20 @@ def test_each_kernel_of_a_step(backend, format):
         )
 
 
+@pytest.mark.parametrize("backend", ["cpu", TRITON])
+def test_the_sketch_of_flat_and_uneven_blocks_with_gains(backend):
+    _, k, _ = qkv = random_qkv(LENGTH, heads=1, dim=192)
+    k[..., 64:128:2] *= 0.3
+    k[..., 128:] *= 200  # flat, with gains in both halves
+    stores = []
+    for name in (backend, "reference"):
+        own = [tensor.to(device_of(name)) for tensor in qkv]
+        stores.append(filled(own, LENGTH, backend=name)._layer.store)
+    plan = stores[1].groups[0][0].digest[0, : 2 * 192].view(torch.int16).view(3, 64) & PLAN_BITS
+    assert plan.count_nonzero(1).tolist() == [64, 32, 64] and plan[2].min() > 1
+    check_append_seal_and_sketch(*stores)
+
+
 def check_append_seal_and_sketch(ours, theirs):
     assert torch.equal(ours.window.cpu(), theirs.window)
     layout = ours.layout
@@ -150,7 +164,7 @@ def check_fetch_and_attend(sides, tolerance):
 @pytest.mark.parametrize("backend", ["cpu", TRITON])
 @pytest.mark.parametrize(
     ("groups", "dim", "members", "page", "softcap"),
-    [(140, 80, 5, 4, 0.0), (21, 64, 2, 16, 9.0)],
+    [(140, 80, 5, 4, 0.0), (21, 64, 2, 16, 9.0), (21, 128, 4, 16, 0.0)],
 )
 def test_a_long_scan_and_the_threshold(backend, groups, dim, members, page, softcap):
     """The first case has more pages than one program ranks. The draft's third query seals."""
@@ -159,6 +173,7 @@ def test_a_long_scan_and_the_threshold(backend, groups, dim, members, page, soft
     k *= torch.rand(1, 1, groups + 2, 1).repeat_interleave(64, 2).roll(16, 2)[:, :, :length] + 1
     k[:, :, 300:400, 5] *= 20  # some groups are uneven
     q[..., 5] /= 20
+    k[:, :, :1040, 64::2] *= 0.3  # under the first plan, a second block is not flat
     q = q[:, :, -1:] + 0.3 * q[:, :, -draft:]
     threshold = 0.128 if groups > 100 else 0.2  # between the minimum and the budget
     options = {"budget": 512, "threshold": threshold, "page": page, "evict": "forecast"}

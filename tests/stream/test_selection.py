@@ -71,7 +71,7 @@ def test_coverage_estimates_the_share_of_attention_that_was_selected(budget):
         mass = (q[0, :, cells - 1].view(2, 2, 64) @ k[0, :, :cells].mT / 8).softmax(-1).mean(1)
         stored = mass[:, 16:1936].unflatten(1, (-1, 16)).sum(-1)  # [heads, pages]
         shares.append(1 - stored.scatter(1, call.pages[0].long(), 0).sum(1))
-    assert stream.stats().coverage == pytest.approx(float(torch.cat(shares).mean()), abs=0.01)
+    assert stream.stats().coverage == pytest.approx(float(torch.cat(shares).mean()), abs=0.005)
 
 
 @pytest.mark.parametrize("backend", FAST_BACKENDS)
@@ -85,8 +85,7 @@ def test_the_sample_keeps_the_balance_between_one_key_and_a_diffuse_tail(backend
     k[:, :, 3000:3001], v[..., 0], v[:, :, 3000, 0] = 1.2 * aim, 0, 1
     stream = filled(qkv, 8000, budget=1024, page=page, stickiness=stickiness)
     expected = dense_attention(q[:, :, 8000:], k, v)
-    limit = 0.05 if page < 64 else 0.2  # among so few pages, the cell's stands out too little
-    assert relative_error(decode(stream, qkv)[..., 0], expected[..., 0]) < limit
+    assert relative_error(decode(stream, qkv)[..., 0], expected[..., 0]) < 0.05
 
 
 def test_a_higher_threshold_takes_fewer_pages_down_to_the_minimum():
