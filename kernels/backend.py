@@ -26,7 +26,7 @@ class Kernels:
     resolve: Callable[[PoolBuffers, Selection], None]
     fetch: Callable[[StoreBuffers, PoolBuffers, Selection], None]
     attend: Callable[[StoreBuffers, PoolBuffers, Query, Selection, Tensor], None]
-    weigh_tiles: Callable[[StoreBuffers, Tiles, Samples, Tensor | None], Tensor]
+    weigh_tiles: Callable[[StoreBuffers, Tiles, Samples], Tensor]
     choose_tiles: Callable[[Tiles, Tensor, Quota], TilePages]
     attend_tiles: Callable[[StoreBuffers, Query, Tiles, TilePages, Tensor], None]
     locate: Callable[[Tensor, Tensor], None]

@@ -41,15 +41,12 @@ from .simd import (
 from .sketch import read_cell_scales
 from .vector_math import LOWEST, Array, aligned_zeros, capped, exp2, log2, zeros
 
-_UNLISTED = np.empty((0, 0, 0), np.int32)
-
 
 class _Weighing(NamedTuple):
     table: Array
     bounds: Array
     samples: Array
     raw_scores: Array
-    listed: Array
     weights: Array
     row: int
     softcap: float
@@ -69,24 +66,19 @@ class _Panel(NamedTuple):
     middles: Array  # [PANEL]: the sum that codes of 1.5 and low bits of 0.5 would give
 
 
-def weigh_tiles(
-    buffers: StoreBuffers, tiles: Tiles, samples: Samples, listed: Tensor | None
-) -> Tensor:
-    layout = buffers.layout
-    pages = tiles.pages if listed is None else listed.shape[2] * layout.group_pages
-    weights = samples.q.new_zeros(*samples.q.shape[:2], pages)
+def weigh_tiles(buffers: StoreBuffers, tiles: Tiles, samples: Samples) -> Tensor:
+    weights = samples.q.new_zeros(*samples.q.shape[:2], tiles.pages)
     call = _Weighing(
         table=buffers.table.numpy(),
         bounds=tiles.bounds.numpy(),
         samples=samples.q.numpy(),
         raw_scores=samples.raw_scores.contiguous().numpy(),
-        listed=_UNLISTED if listed is None else listed.numpy(),
         weights=weights.numpy(),
         row=tiles.row,
         softcap=samples.softcap,
     )
     together = PANEL // gcd(samples.q.shape[2], PANEL)  # tiles whose samples fill whole panels
-    _weigh_tiles(layout, call, together, np.zeros(1, np.int64))
+    _weigh_tiles(buffers.layout, call, together, np.zeros(1, np.int64))
     return weights
 
 
@@ -113,55 +105,42 @@ def _weigh_share(layout: Layout, call: _Weighing, together: int, taken: Array) -
         middles=aligned_zeros((1, PANEL))[0],
     )
     scores = np.empty((PANEL // BAND, call.weights.shape[2], BAND), np.float32)
-    groups = np.empty(call.weights.shape[2] // layout.group_pages, np.int32)
     while True:
         part, head = divmod(take_task(taken), heads)
         if part * together >= tiles:
             return
         last = min((part + 1) * together, tiles) - 1
-        for slot in range(len(groups)):
-            groups[slot] = call.listed[head, last, slot] if call.listed.size else slot
-        scanned = groups[: _stored(layout, call, groups, last)]
+        groups = call.bounds[last, 2] // layout.group_pages
         for first in range(part * together * samples, (last + 1) * samples, PANEL):
             lanes = min((last + 1) * samples - first, PANEL)
             for lane in range(lanes):
                 tile, sample = divmod(first + lane, samples)
                 for channel in range(width):
                     panel.q[channel, lane] = call.samples[head, tile, sample, channel]
-            _scan(layout, call, panel, head, scanned, scores[: lanes // BAND])
+            _scan(layout, call, panel, head, groups, scores[: lanes // BAND])
             for band in range(lanes // BAND):
                 tile, sample = divmod(first + band * BAND, samples)
-                own = scores[band, : _stored(layout, call, groups, tile) * layout.group_pages]
+                own = scores[band, : call.bounds[tile, 2]]
                 raw_scores = load(call.raw_scores, (head, tile, sample))
                 _add_shares(own, raw_scores, samples, call.weights[head, tile])
 
 
-@inline
-def _stored(layout: Layout, call: _Weighing, groups: Array, tile: int) -> int:
-    """How many of these ascending groups hold the tile's stored pages."""
-    count = len(groups)
-    while count and groups[count - 1] * layout.group_pages >= call.bounds[tile, 2]:
-        count -= 1
-    return count
-
-
 @helper
 def _scan(
-    layout: Layout, call: _Weighing, panel: _Panel, head: int, groups: Array, scores: Array
+    layout: Layout, call: _Weighing, panel: _Panel, head: int, groups: int, scores: Array
 ) -> None:
-    """Fills scores [bands, pages, BAND] with log2 of the mass of these groups' pages."""
+    """Fills scores [bands, pages, BAND] with log2 of the mass of so many groups' pages."""
     plan, planned, terms = blank_plan(layout), 0, 0  # `planned` is the sketch that had this plan
-    for slot, group in enumerate(groups):
+    for group in range(groups):
         sketch = digest_address(layout, call.table, call.row, head, group) + layout.sketch_at
-        following = groups[min(slot + 1, len(groups) - 1)]
-        ahead = digest_address(layout, call.table, call.row, head, following)
+        ahead = digest_address(layout, call.table, call.row, head, min(group + 1, groups - 1))
         for at in range(layout.sketch_at, layout.digest_bytes, 64):
             prefetch(ahead + at)
-        if not slot or plans_differ(layout, sketch, planned):
+        if not group or plans_differ(layout, sketch, planned):
             terms = read_plan(layout, planned := sketch, plan)
             _round_samples(layout, plan, terms, panel, len(scores) * BAND)
         _unpack(layout, sketch, terms, panel)
-        _score_pages(layout, terms, panel, call.softcap, scores, slot * layout.group_pages)
+        _score_pages(layout, terms, panel, call.softcap, scores, group * layout.group_pages)
 
 
 @inline

@@ -33,25 +33,23 @@ _LEAST_STRETCH = 16  # groups
 _SCORE_BYTES = 2**26  # held at once
 
 
-def weigh_tiles(
-    store: StoreBuffers, tiles: Tiles, samples: Samples, listed: Tensor | None
-) -> Tensor:
+def weigh_tiles(store: StoreBuffers, tiles: Tiles, samples: Samples) -> Tensor:
     shape, (heads, count, sampled, _) = store.layout, samples.q.shape
-    groups = tiles.pages // shape.group_pages if listed is None else listed.shape[2]
-    pages, width, dot = groups * shape.group_pages, block_width(shape), dot_type(tiles.raw.dtype)
+    groups = tiles.pages // shape.group_pages
+    pages, width, dot = tiles.pages, block_width(shape), dot_type(tiles.raw.dtype)
     if before_ampere() or dot == tl.float32:  # for shared memory and registers
         panel = tiling.BAND
     elif width > 128:
         panel = 2 * tiling.BAND if shape.latent else tiling.BAND
     else:
-        panel = 2 * tiling.PANEL if listed is None else tiling.PANEL
+        panel = 2 * tiling.PANEL
     stretch = max(-(-groups // STRETCHES.value), _LEAST_STRETCH)
     stretches, fit = -(-groups // stretch), max(_SCORE_BYTES // (4 * sampled * pages), 1)
     tiles_at_once, heads_at_once = min(fit, count), min(max(fit // count, 1), heads)
     scores = samples.q.new_empty(heads_at_once * tiles_at_once * sampled * pages)
     masses = samples.q.new_empty(heads_at_once * tiles_at_once * sampled, STRETCHES.value)
     weights, raw_scores = samples.q.new_empty(heads, count, pages), samples.raw_scores.contiguous()
-    sources = samples.q, store.table[tiles.row], tiles.bounds, listed
+    sources = samples.q, store.table[tiles.row], tiles.bounds
     for first_head in range(0, heads, heads_at_once):
         for first_tile in range(0, count, tiles_at_once):
             some_heads = min(heads_at_once, heads - first_head)
@@ -77,7 +75,6 @@ def _score_pages(
     samples: tl.tensor,
     table: tl.tensor,
     bounds: tl.tensor,
-    listed: tl.tensor,
     scores: tl.tensor,
     masses: tl.tensor,
     first_head: int,
@@ -104,15 +101,10 @@ def _score_pages(
     samples += ((head * tiles + first_tile) * sampled + sample) * L.width
     if not L.latent:
         q = tl.load(samples[:, None] + channel, real[:, None] & (channel < L.width), 0.0)
-    if listed is not None:
-        listed += (head * tiles + first_tile + tl.program_id(1) * PANEL // sampled) * groups
     scores += (tl.program_id(2) * groups * count + sample[:, None]) * L.group_pages + page
     peak, mass = tl.full((PANEL,), LOWEST, tl.float32), tl.zeros((PANEL,), tl.float32)
     first = tl.program_id(0) * stretch
-    for slot in pipelined(first, tl.minimum(first + stretch, groups), 1, num_stages=STAGES):
-        group = slot
-        if listed is not None:
-            group = tl.load(listed + slot)
+    for group in pipelined(first, tl.minimum(first + stretch, groups), 1, num_stages=STAGES):
         sketch = digest_address(table, head, group, True, L) + L.sketch_at
         if L.latent:
             logits = sketch_products(samples, 1, real, sketch, L, DOT)
@@ -123,7 +115,7 @@ def _score_pages(
         best = tl.max(paged, 2)
         score = best + tl.log2(tl.sum(tl.exp2(paged - best[:, :, None]), 2))
         score = tl.where((group < stored)[:, None], score, float("-inf"))
-        tl.store(scores + slot * count * L.group_pages, score, real[:, None])
+        tl.store(scores + group * count * L.group_pages, score, real[:, None])
         higher = tl.maximum(peak, tl.max(score, 1))
         mass = mass * tl.exp2(peak - higher) + tl.sum(tl.exp2(score - higher[:, None]), 1)
         peak = higher

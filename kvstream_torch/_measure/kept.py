@@ -12,7 +12,7 @@ import torch
 from .._base.files import StrPath, atomic_write, check_writable, expanded
 from .._hf.identity import ModelState, unwrapped
 
-_VERSION = 2  # raise it when the same options come to read a prompt differently
+_VERSION = 3  # raise it when the same options come to read a prompt differently
 
 
 class KeptRuns:

@@ -72,27 +72,24 @@ def tiles_of(pages, page=16, raw=None, backend="cpu"):
 
 @pytest.mark.parametrize("backend", ["cpu", TRITON])
 @pytest.mark.parametrize(
-    ("dim", "samples", "softcap", "listed"),
-    [(80, 16, 0.0, None), (48, 48, 4.0, None), (144, 64, 0.0, [[0, 2], [0, 1], [1, 3]])],
+    ("dim", "samples", "softcap"), [(80, 16, 0.0), (48, 48, 4.0), (144, 64, 0.0)]
 )
-def test_rough_weights_of_tiles_that_share_a_scan(
-    backend, dim, samples, softcap, listed, monkeypatch
-):
+def test_rough_weights_of_tiles_that_share_a_scan(backend, dim, samples, softcap, monkeypatch):
     if backend == "cpu":  # it multiplies in int8
         rounded = partial(reference_scan.sketched_logits, rounded=True)
         monkeypatch.setattr(reference_scan, "sketched_logits", rounded)
     _, k, _ = qkv = random_qkv(400, heads=2, dim=dim, backend=backend)
     k.mul_(torch.rand_like(k[:, :, :1]) * 2).add_(torch.randn_like(k[:, :, :1]))
+    k[:, 1] = torch.randn_like(k[:, 1])  # one head's whole blocks are flat
     k[:, :, 150:200, 3] *= 40  # an uneven group
     store = filled(qkv, 400, backend=backend, budget=256)._layer.store
-    tiles = tiles_of([12, 12, 16] if not listed else [8, 16, 16], raw=k, backend=backend)
+    tiles = tiles_of([12, 12, 16], raw=k, backend=backend)
     q = 2 * dim**-0.5 * torch.randn(2, 3, samples, dim).to(k)
     q[..., 3] /= 40
     q[0, 1, 3] = torch.nan
     given = Samples(q, torch.randn(2, 3, samples).to(k), softcap)
-    listed = listed and torch.tensor([listed] * 2, dtype=torch.int32, device=k.device)
-    weights = load_kernels(backend).weigh_tiles(store, tiles, given, listed)
-    expected = load_kernels("reference").weigh_tiles(store, tiles, given, listed)
+    weights = load_kernels(backend).weigh_tiles(store, tiles, given)
+    expected = load_kernels("reference").weigh_tiles(store, tiles, given)
     assert not expected[:, 0, -4:].any() and expected[:, 2].all()
     # A page's mass and the total each have exponentials that are within 3%.
     torch.testing.assert_close(weights, expected, rtol=0.06, atol=0)

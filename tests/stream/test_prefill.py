@@ -73,19 +73,18 @@ def test_a_prompts_ending_takes_more_pages_however_it_is_chunked():
 
 
 @pytest.mark.parametrize("backend", FAST_BACKENDS)
-def test_a_shortlist_of_groups_keeps_the_cells_that_matter(backend):
-    """Early in a long prompt, and never in its ending."""
+def test_half_the_samples_find_the_cells_that_matter_in_a_long_prompts_body(backend):
     q, k, v = qkv = looking_back(20_256, 9000, heads=1, members=4, backend=backend)
-    stream, listed = filled(qkv, 20_000, budget=256), []
+    stream, samples = filled(qkv, 20_000, budget=256), []
     store = stream._layer.store
 
     def weigh_tiles(*args, weigh=store.kernels.weigh_tiles):
-        listed.append(args[-1] is not None)
+        samples.append(args[-1].q.shape[2])
         return weigh(*args)
 
     store.kernels = replace(store.kernels, weigh_tiles=weigh_tiles)
     out = decode(stream, qkv, 256)
-    assert listed == [False, True, False, False]  # a tile, one in the ending, and the last query
+    assert samples == [32, 64, 16]  # a tile, one in the ending, and the last query
     assert relative_error(out, dense_attention(q[:, :, 20_000:], k, v)) < 0.02
 
 

@@ -12,13 +12,16 @@ from ...kernels.buffers import Query
 from ...kernels.layout import FIRST
 from ...kernels.tiles import NO_PAGE, SAMPLE_EVERY, Quota, TilePages, Tiles
 from ..store import Store
-from .weights import page_weights, shortest_list
+from .weights import page_weights
 
 # The least and the most budgets that a tile takes, and the part of the threshold that its pages
 # need. The heads that fetch facts seem to need few pages, but the sketch errs most for them, so the
 # question at a prompt's end gets a whole budget. A few heads, whose queries each look elsewhere,
 # lose most of all under a limit of two budgets.
 _BODY, _ENDING = (1 / 8, 4, 1), (1, 4, 1 / 4)
+# Past both of these the scan rivals attention in time, so the body's tiles take half the samples.
+# A latent keeps them all, since its many heads share one choice.
+_LONG_BUDGETS, _LONG_CELLS = 8, 2**14
 _MOST_WEIGHTS = 2**22  # held at once: one for each KV head, tile and page
 
 
@@ -29,8 +32,8 @@ def choose_pages(
     rule, page, parts = options.rule(store.layout), store.layout.page, []
     for ending, some in _runs(tiles, ending_from):
         least, most, part = _ENDING if ending else _BODY
-        shortlist = 0 if ending else shortest_list(store.layout, rule.budget)
-        weights = page_weights(store, query, some, shortlist)
+        long = some.pages * page > max(_LONG_BUDGETS * rule.budget, _LONG_CELLS)
+        weights = page_weights(store, query, some, long and not (ending or store.layout.latent))
         fewest = max(int(least * rule.budget) // page, 1)
         limits = fewest, most * rule.budget // page, part * rule.threshold
         quota = Quota(*limits, -(-SAMPLE_EVERY // page), store.first_head)

@@ -4,49 +4,24 @@ from math import lcm
 
 import torch
 from torch import Tensor
-from torch.nn.functional import max_pool1d, pad
+from torch.nn.functional import pad
 
 from ...kernels.buffers import Query
-from ...kernels.layout import FIRST, GROUP, LOG2_E, Layout, round_up
+from ...kernels.layout import FIRST, LOG2_E, round_up
 from ...kernels.reference.cells import capped
-from ...kernels.tiles import BAND, NEIGHBOUR_SHARE, PANEL, SAMPLE_EVERY, TILE, Samples, Tiles
+from ...kernels.tiles import BAND, PANEL, SAMPLE_EVERY, TILE, Samples, Tiles
 from ..store import Store
 
-_LISTED_SHARE = 4  # one group in so many is on a tile's shortlist
-_LISTED_BUDGETS, _LEAST_LISTED = 4, 128  # and at least all that it may take, or so many groups
 
-
-def shortest_list(layout: Layout, budget: int) -> int:
-    """In groups. A latent gets none, since the first pass has too few samples for its heads."""
-    return 0 if layout.latent else max(_LISTED_BUDGETS * budget // GROUP, _LEAST_LISTED)
-
-
-def page_weights(store: Store, query: Query, tiles: Tiles, shortlist: int) -> Tensor:
-    """float32 [H, tiles, pages]. `shortlist` is the fewest groups on one, or 0 for a single pass.
-
-    With a shortlist, a quarter of the samples scan every group. That is still two samples of each
-    head while a head that copies crosses a group. All the samples then scan the heaviest groups,
-    and divide the weight of those among their pages.
-    """
-    weigh, group_pages = store.kernels.weigh_tiles, store.layout.group_pages
+def page_weights(store: Store, query: Query, tiles: Tiles, halved: bool) -> Tensor:
+    """float32 [H, tiles, pages]. With its samples `halved`, a head that copies still has one on
+    each page that it crosses."""
     members = query.q.shape[1] // len(tiles.raw)
     if all(span.end - span.start == 1 for span in tiles.spans):  # a sample for each head
-        alone = _samples(store, query, tiles, lcm(members, BAND))
-        return weigh(store, tiles, alone, None)
-    count = round_up(members * TILE // SAMPLE_EVERY, PANEL)
-    samples, groups = _samples(store, query, tiles, count), tiles.pages // group_pages
-    if not 0 < 2 * shortlist < groups:  # a first pass that spared under half would not pay
-        return weigh(store, tiles, samples, None)
-    weights = weigh(store, tiles, _samples(store, query, tiles, count * BAND // PANEL), None)
-    grouped = weights.unflatten(2, (groups, group_pages))
-    masses = grouped.sum(3)
-    ranks = torch.maximum(masses, NEIGHBOUR_SHARE * max_pool1d(masses, 3, 1, 1))
-    listed = ranks.topk(max(groups // _LISTED_SHARE, shortlist), sorted=False).indices.sort().values
-    unlisted = masses.scatter_(2, listed, 0).sum(2, keepdim=True)
-    better = weigh(store, tiles, samples, listed.int()).mul_((1 - unlisted).clamp_(min=0))
-    places = listed[..., None].expand(-1, -1, -1, group_pages)
-    grouped.scatter_(2, places, better.view(places.shape))
-    return weights
+        count = lcm(members, BAND)
+    else:
+        count = round_up(members * TILE // SAMPLE_EVERY, PANEL) // (2 if halved else 1)
+    return store.kernels.weigh_tiles(store, tiles, _samples(store, query, tiles, count))
 
 
 def _samples(store: Store, query: Query, tiles: Tiles, count: int) -> Samples:
