@@ -80,6 +80,6 @@ def sketch_products(
 ) -> tl.tensor:
     products = tl.zeros((queries.shape[0], GROUP), tl.float32)
     for start in tl.range(0, L.width, SLICE, num_stages=1):
-        keys = narrow(decode_sketch(sketch, L, SLICE, start), DOT)
+        keys = narrow(decode_sketch(sketch, start, L), DOT)
         products = add_slice(products, queries, stride, real, keys, start, L)
     return products

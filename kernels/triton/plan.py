@@ -61,16 +61,15 @@ def coded_channels(plan: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def unrotation(plan: tl.tensor, L: tl.constexpr) -> tl.tensor:
-    """float16 [blocks, 32, 64] of 0, 1 and -1, for a plan [blocks, 64]: it takes rotated coded
+    """float16 [32, 64] of 0, 1 and -1, for a block's plan [1, 64]: it takes rotated coded
     channels back to their places. Its transpose picks them out and rotates them. It holds both
     halves of a flat block, side by side."""
-    slot = (tl.cumsum((plan != 0).to(tl.int32), 1) - 1)[:, None, :] & 31
-    row = tl.arange(0, 32)[None, :, None]
+    slot, row = (tl.cumsum((plan != 0).to(tl.int32), 1) - 1) & 31, tl.arange(0, 32)[:, None]
     common = row & slot & (L.rotation - 1)
     odd = (tl.full((), 0b10010110, tl.int32) >> ((common ^ common >> 3) & 7)) ^ (
         tl.full((), FLIPS, tl.int32) >> slot
     )
-    mixed = (plan != 0)[:, None, :] & ((row ^ slot) < L.rotation)
+    mixed = (plan != 0) & ((row ^ slot) < L.rotation)
     return tl.where(mixed, 1 - 2 * (odd & 1), 0).to(tl.float16)
 
 

@@ -44,7 +44,7 @@ def scan(store: StoreBuffers, query: Query, selection: Selection) -> None:
         return scan_latent(store, query, selection)
     estimate, groups = selection.estimate, store.table.shape[1]
     batch, heads, tokens, members, _ = estimate.scores.shape
-    # The usual shapes need so few registers that four programs share a multiprocessor.
+    # The usual shapes need so few registers that three programs share a multiprocessor.
     lean = store.layout.width * members <= 512 and store.layout.page >= 16
     lean &= query.q.dtype.itemsize == 2 and not query.softcap
     _scan[(-(-groups // STRETCH.value) + 1, tokens, batch * heads)](
@@ -67,7 +67,7 @@ def scan(store: StoreBuffers, query: Query, selection: Selection) -> None:
         code_type(),
         power_of_two(members),
         block_width(store.layout),
-        **tuning(WARPS.value, 128 if lean else 255),
+        **tuning(WARPS.value, 168 if lean else 255),
     )
 
 
@@ -118,10 +118,14 @@ def _scan(
     done, queries = 0, queries.to(tl.float32) * scale
     while done < STRETCH:  # once, unless the groups were sealed by several sequences
         planner = _sketches(stretch, done, L)
-        planned = _planned_queries(q, q_strides, scale, planner, L, MEMBERS, BLOCK_G, BLOCK_W)
-        done = _weigh_stretch(
-            queries, planned, stretch, done, softcap, scores, L, MEMBERS, CAPPED, CODE
+        planned, any_flat = _planned_queries(
+            q, q_strides, scale, planner, L, MEMBERS, BLOCK_G, BLOCK_W
         )
+        work = queries, planned, stretch, done, softcap, scores
+        if any_flat:  # a branch within the loop would spill registers
+            done = _weigh_stretch(*work, L, MEMBERS, CAPPED, CODE, FLAT=True)
+        else:
+            done = _weigh_stretch(*work, L, MEMBERS, CAPPED, CODE, FLAT=False)
     mass = add_up_stretch(scores, member < MEMBERS, first, sealed, L, STRETCH)
     tl.store(stretch_scores + tl.program_id(0), mass, member < MEMBERS)
 
@@ -145,7 +149,8 @@ def _planned_queries(
     BLOCK_W: tl.constexpr,
 ) -> tl.tuple:
     """A sketch's plan; and under it, the rotated queries as whole levels within int8 for the codes
-    and for their low bits, what a level of 1 stands for, and the product at the codes' middle."""
+    and for their low bits, what a level of 1 stands for, and the product at the codes' middle.
+    Then whether any block is flat."""
     means, channel = pointer(sketch, tl.int16), tl.arange(0, BLOCK_W)
     plan = split_mean(tl.load(means + channel, channel < L.width, 0))[1]
     blocks = tl.reshape(plan, (BLOCK_W // 64, 64))
@@ -158,7 +163,7 @@ def _planned_queries(
         lows = tl.where(flat, 2 * twins - slopes, 0.0)
     unit = tl.maximum(tl.max(tl.maximum(tl.abs(slopes), tl.abs(lows)), 1), 1e-30) * (1 / 127)
     levels, lows = rounded(slopes * (1 / unit)[:, None]), rounded(lows * (1 / unit)[:, None])
-    return plan, (levels, lows, any_flat), unit, unit * tl.sum(1.5 * levels + 0.5 * lows, 1)
+    return (plan, (levels, lows), unit, unit * tl.sum(1.5 * levels + 0.5 * lows, 1)), any_flat
 
 
 @triton.jit
@@ -191,6 +196,7 @@ def _weigh_stretch(
     MEMBERS: tl.constexpr,
     CAPPED: tl.constexpr,
     CODE: tl.constexpr,
+    FLAT: tl.constexpr,
 ) -> tl.tensor:
     """Weighs the groups that have this plan, one to a warp at a time. Returns the first after
     `done` that has another."""
@@ -206,7 +212,10 @@ def _weigh_stretch(
         differs = tl.max(own_plan ^ plan[None, :], 1) != 0
         following = tl.where(differs & (index > done), tl.minimum(following, index), following)
         offset = tl.sum(queries[None] * mean[:, None, :], 2)
-        sums = _code_sums(sketches, levels, L, CODE) * unit[None, None, :] - middle[None, None, :]
+        sums = (
+            _code_sums(sketches, levels, L, CODE, FLAT) * unit[None, None, :]
+            - middle[None, None, :]
+        )
         logits = sums * load_scales(sketches, L)[:, :, None] + offset[:, None, :]
         logits = capped(logits, softcap, CAPPED)
         peak = tl.max(logits, 1)
@@ -221,14 +230,14 @@ def _weigh_stretch(
 
 @triton.jit
 def _code_sums(
-    sketches: tl.tensor, planned: tl.tuple, L: tl.constexpr, CODE: tl.constexpr
+    sketches: tl.tensor, planned: tl.tuple, L: tl.constexpr, CODE: tl.constexpr, FLAT: tl.constexpr
 ) -> tl.tensor:
     """[groups, GROUP, heads]. Cells are the tall side of the dot, so few lanes go to padding."""
-    levels, lows, any_flat = planned
+    levels, lows = planned
     if tl.int8 == CODE:
         packed = _load_codes(sketches, tl.arange(0, levels.shape[1] // 4), L)
         sums = tl.dot(_unpacked(packed, WHOLE_CODES), _for_each_warp(levels.to(tl.int8)))
-        if any_flat:
+        if FLAT:
             low_bits = _unpacked(packed, LOW_BITS)
             sums = tl.dot(low_bits, _for_each_warp(lows.to(tl.int8)), sums, out_dtype=tl.int32)
     else:  # 32 codes at a time, which fit the shared memory of an older GPU
@@ -237,7 +246,7 @@ def _code_sums(
             packed = _load_codes(sketches, 8 * part + tl.arange(0, 8), L)
             codes = _unpacked(packed, WHOLE_CODES).to(tl.float16)
             sums = tl.dot(codes, _for_each_warp(_part(levels, part)), sums)
-            if any_flat:
+            if FLAT:
                 low_bits = _unpacked(packed, LOW_BITS).to(tl.float16)
                 sums = tl.dot(low_bits, _for_each_warp(_part(lows, part)), sums)
     return sums.to(tl.float32)

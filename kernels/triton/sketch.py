@@ -93,7 +93,7 @@ def _gaps(keys: tl.tensor, bits: tl.tensor) -> tl.tensor:
 def _encode(whole: tl.tensor, plan: tl.tensor, L: tl.constexpr) -> tl.tuple:
     """One block's codes, and their products with its gaps. Small whole numbers times 1 or -1 are
     exact on tensor cores."""
-    rotation, flat = tl.trans(tl.reshape(unrotation(plan, L), (32, 64))), is_flat(plan)
+    rotation, flat = tl.trans(unrotation(plan, L)), is_flat(plan)
     twins = flat & (tl.arange(0, 64)[None, :] >= 32)
     first = tl.dot(tl.where(twins, 0.0, whole), rotation)
     second = tl.dot(tl.where(twins, whole, 0.0), rotation)
@@ -122,24 +122,17 @@ def load_scales(sketches: tl.tensor, L: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def decode_sketch(
-    sketch: tl.tensor, L: tl.constexpr, BLOCK_W: tl.constexpr, start: int = 0
-) -> tl.tensor:
-    """float32 [GROUP, BLOCK_W]: the keys that a sketch stands for, from channel `start` on, padded
-    with zeros."""
-    BLOCKS: tl.constexpr = BLOCK_W // 64
-    channel = start + tl.arange(0, BLOCK_W)[None, :]
+def decode_sketch(sketch: tl.tensor, start: int, L: tl.constexpr) -> tl.tensor:
+    """float32 [GROUP, 64]: one block of the keys that a sketch stands for, padded with zeros."""
+    channel, cell = start + tl.arange(0, 64)[None, :], tl.arange(0, GROUP)[:, None]
     mean, plan = split_mean(tl.load(pointer(sketch, tl.int16) + channel, channel < L.width, 0))
-    quad = start // 8 + 8 * tl.arange(0, BLOCKS)[:, None, None] + tl.arange(0, 8)[None, None, :]
-    cell = tl.arange(0, GROUP)[None, :, None]
+    quad = start // 8 + tl.arange(0, 8)[None, :]
     words = pointer(sketch + L.sketch_codes_at, tl.int32) + quad * 16 + cell % 16
     fours = tl.load(words, quad < L.coded // 4, 0) >> 2 * (cell // 16)
-    codes = (fours[:, :, :, None] >> 8 * tl.arange(0, 4)[None, None, None, :]) & 3
-    codes, blocks = tl.reshape(codes, (BLOCKS, GROUP, 32)), tl.reshape(plan, (BLOCKS, 64))
-    back, flat = unrotation(blocks, L), is_flat(blocks)[:, :, None]
-    twins = flat & (tl.arange(0, 64)[None, None, :] >= 32)
-    gaps = tl.dot(codes.to(tl.float16) - 1.5, tl.where(twins, 0.0, back))
-    back = tl.where(twins, 2 * back, tl.where(flat, -back, 0.0))
-    gaps = tl.dot((codes & 1).to(tl.float16) - 0.5, back, gaps)
-    gaps = tl.reshape(tl.permute(gaps, (1, 0, 2)), (GROUP, BLOCK_W))
+    codes = tl.reshape(fours[:, :, None] >> 8 * tl.arange(0, 4)[None, None, :], (GROUP, 32))
+    highs, lows = (codes & 2).to(tl.float16) - 1, (codes & 1).to(tl.float16) * 2 - 1
+    back, flat = unrotation(plan, L), is_flat(plan)
+    twins = flat & (tl.arange(0, 64)[None, :] >= 32)
+    gaps = tl.dot(tl.where(flat, highs, highs + 0.5 * lows), tl.where(twins, 0.0, back))
+    gaps = tl.dot(lows, tl.where(twins, back, 0.0), gaps)
     return mean + gaps * load_scales(sketch, L)[:, None] * gains(plan)

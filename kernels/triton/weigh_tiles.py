@@ -60,7 +60,6 @@ def weigh_tiles(store: StoreBuffers, tiles: Tiles, samples: Samples) -> Tensor:
                 CAPPED=bool(samples.softcap),
                 DOT=dot,
                 PANEL=panel,
-                BLOCK_W=width,
                 STAGES=stages(1),
                 **tuning(8, 255),
             )
@@ -89,18 +88,21 @@ def _score_pages(
     CAPPED: tl.constexpr,
     DOT: tl.constexpr,
     PANEL: tl.constexpr,
-    BLOCK_W: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     """Writes log2 of masses: scores [heads, groups, samples, group_pages] for each page, and
     masses [heads, samples, STRETCHES] for each stretch."""
     head, count = (first_head + tl.program_id(2)).to(tl.int64), some_tiles * sampled
-    sample, channel = tl.program_id(1) * PANEL + tl.arange(0, PANEL), tl.arange(0, BLOCK_W)[None, :]
+    sample = tl.program_id(1) * PANEL + tl.arange(0, PANEL)
     real, page = sample < count, tl.arange(0, L.group_pages)[None, :]
     stored = tl.load(bounds + 4 * (first_tile + sample // sampled) + 2, real, 0) // L.group_pages
     samples += ((head * tiles + first_tile) * sampled + sample) * L.width
-    if not L.latent:
-        q = tl.load(samples[:, None] + channel, real[:, None] & (channel < L.width), 0.0)
+    HELD: tl.constexpr = 0 if L.latent else (L.width + 63) // 64  # a latent's would not fit
+    q = ()
+    for index in tl.static_range(HELD):
+        channel = 64 * index + tl.arange(0, 64)[None, :]
+        block = tl.load(samples[:, None] + channel, real[:, None] & (channel < L.width), 0.0)
+        q += (block.to(DOT),)
     scores += (tl.program_id(2) * groups * count + sample[:, None]) * L.group_pages + page
     peak, mass = tl.full((PANEL,), LOWEST, tl.float32), tl.zeros((PANEL,), tl.float32)
     first = tl.program_id(0) * stretch
@@ -109,8 +111,10 @@ def _score_pages(
         if L.latent:
             logits = sketch_products(samples, 1, real, sketch, L, DOT)
         else:
-            keys = decode_sketch(sketch, L, BLOCK_W).to(DOT)
-            logits = tl.dot(q.to(DOT), tl.trans(keys), input_precision="ieee")
+            logits = tl.zeros((PANEL, GROUP), tl.float32)
+            for index in tl.static_range(HELD):
+                keys = decode_sketch(sketch, 64 * index, L).to(DOT)
+                logits = tl.dot(q[index], tl.trans(keys), logits, input_precision="ieee")
         paged = tl.reshape(capped(logits, softcap, CAPPED), (PANEL, GROUP // L.page, L.page))
         best = tl.max(paged, 2)
         score = best + tl.log2(tl.sum(tl.exp2(paged - best[:, :, None]), 2))
