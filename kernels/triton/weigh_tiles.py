@@ -98,7 +98,7 @@ def _score_pages(
     stored = tl.load(bounds + 4 * (first_tile + sample // sampled) + 2, real, 0) // L.group_pages
     samples += ((head * tiles + first_tile) * sampled + sample) * L.width
     HELD: tl.constexpr = 0 if L.latent else (L.width + 63) // 64  # a latent's would not fit
-    q = ()
+    q: tl.tuple = ()
     for index in tl.static_range(HELD):
         channel = 64 * index + tl.arange(0, 64)[None, :]
         block = tl.load(samples[:, None] + channel, real[:, None] & (channel < L.width), 0.0)
