@@ -121,7 +121,7 @@ def _select(
             if quota != above:
                 cut, ties = cut_lowest(ranks, count, quota, 32, BLOCK)
 
-        start, taken, last, left_out = 0, 0, 0, tl.load(own + room)
+        start, taken, last, left_out = 0, 0, tl.zeros((), tl.int32), tl.load(own + room)
         while start < count:
             index = start + tl.arange(0, BLOCK)
             page = tl.load(listed + index, index < count, 0)
